@@ -1,0 +1,112 @@
+//! A CUDA context, and how any thread enters it and leaves itself as it was.
+
+use super::api::{Api, Handle, created, cu};
+use crate::device::no_such_device;
+use crate::{DriverContext, ProviderKind, ProviderParams, Result, lock};
+use std::{ptr::null_mut, sync::Arc, sync::Mutex};
+
+const CAPTURE_MODE_RELAXED: u32 = 2;
+
+pub(super) struct Context {
+    pub api: &'static Api,
+    pub device: i32,
+    /// Events that are ready for another record.
+    pub spare_events: Mutex<Vec<usize>>,
+    native: DriverContext,
+}
+
+/// One reference to a device's primary context.
+struct Primary(&'static Api, i32);
+
+impl Drop for Primary {
+    fn drop(&mut self) {
+        // SAFETY: this value owns one reference. At process exit the driver may refuse, which is harmless.
+        let _ = unsafe { cu!(self.0, cuDevicePrimaryCtxRelease(self.1)) };
+    }
+}
+
+impl Context {
+    pub(super) fn open(params: &ProviderParams) -> Result<Arc<Self>> {
+        let api = Api::get()?;
+        let index = params.values.device;
+        let count = if params.context.is_some() { 1 } else { api.device_count()? };
+        if index >= count as u32 {
+            return Err(no_such_device(ProviderKind::Cuda, index, count as usize));
+        }
+        let mut device = index as i32;
+        let native = match &params.context {
+            Some(given) => {
+                let _entered = Entered::new(api, given.as_raw())?;
+                // SAFETY: a context is current and `device` is writable.
+                unsafe { cu!(api, cuCtxGetDevice(&mut device)) }?;
+                given.clone()
+            }
+            // SAFETY: `out` is writable, and `Primary` holds the reference that keeps the handle valid.
+            None => unsafe {
+                let handle =
+                    created("cuDevicePrimaryCtxRetain", |out| cu!(api, cuDevicePrimaryCtxRetain(out, device)))?;
+                DriverContext::from_raw(
+                    ProviderKind::Cuda,
+                    handle.as_ptr().cast(),
+                    Some(Arc::new(Primary(api, device))),
+                )?
+            },
+        };
+        Ok(Arc::new(Self { api, device, spare_events: Mutex::default(), native }))
+    }
+
+    pub(super) fn handle(&self) -> Handle {
+        self.native.as_raw()
+    }
+
+    pub(super) fn enter(&self) -> Result<Entered> {
+        Entered::new(self.api, self.handle())
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        for event in lock(&self.spare_events).drain(..) {
+            // SAFETY: the list owns these events, and the context is still alive.
+            let _ = unsafe { cu!(self.api, cuEventDestroy(event as Handle)) };
+        }
+    }
+}
+
+/// While this lives, the context is current, and this thread's calls cannot break a graph capture elsewhere.
+pub(super) struct Entered {
+    api: &'static Api,
+    pushed: bool,
+    capture_mode: u32,
+}
+
+impl Entered {
+    pub(super) fn new(api: &'static Api, context: Handle) -> Result<Self> {
+        let mut entered = Self { api, pushed: false, capture_mode: CAPTURE_MODE_RELAXED };
+        let mut current = null_mut();
+        // SAFETY: the outputs are writable, and callers hold the context alive.
+        unsafe {
+            cu!(api, cuCtxGetCurrent(&mut current))?;
+            if current != context {
+                cu!(api, cuCtxPushCurrent(context))?;
+                entered.pushed = true;
+            }
+            cu!(api, cuThreadExchangeStreamCaptureMode(&mut entered.capture_mode))?;
+        }
+        Ok(entered)
+    }
+}
+
+impl Drop for Entered {
+    fn drop(&mut self) {
+        // SAFETY: each call undoes one that `new` made on this thread.
+        unsafe {
+            if self.capture_mode != CAPTURE_MODE_RELAXED {
+                (self.api.cuThreadExchangeStreamCaptureMode)(&mut self.capture_mode);
+            }
+            if self.pushed {
+                (self.api.cuCtxPopCurrent)(&mut null_mut());
+            }
+        }
+    }
+}

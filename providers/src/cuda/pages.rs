@@ -1,0 +1,108 @@
+//! Device pages, through the driver's virtual memory calls.
+
+use super::api::{AccessDesc, AllocationProp, MemLocation, created, cu};
+use super::context::Context;
+use crate::{Error, Page, Pages, Result};
+use std::ptr::{NonNull, null_mut};
+use std::sync::Arc;
+
+const ATTRIBUTE_VIRTUAL_MEMORY: u32 = 102;
+const ATTRIBUTE_FILE_DESCRIPTORS: u32 = 103;
+const ATTRIBUTE_RDMA_ON_PAGES: u32 = 110;
+const READ_WRITE: u32 = 3;
+
+pub(super) struct DevicePages {
+    context: Arc<Context>,
+    properties: AllocationProp,
+    /// This device and each peer that can reach it.
+    access: Vec<AccessDesc>,
+    granularity: usize,
+}
+
+impl DevicePages {
+    pub(super) fn new(context: &Arc<Context>) -> Result<Option<Self>> {
+        let (api, device) = (context.api, context.device);
+        if !api.has(device, ATTRIBUTE_VIRTUAL_MEMORY)? {
+            return Ok(None);
+        }
+        let properties = AllocationProp {
+            kind: 1,
+            handle_types: api.has(device, ATTRIBUTE_FILE_DESCRIPTORS)? as u32,
+            location: MemLocation::device(device),
+            win32_metadata: 0,
+            compression: 0,
+            rdma: api.has(device, ATTRIBUTE_RDMA_ON_PAGES)? as u8,
+            reserved: [0; 6],
+        };
+        let mut access = Vec::new();
+        for peer in 0..api.device_count()? {
+            let mut reaches = 1;
+            if peer != device {
+                // SAFETY: `reaches` is writable.
+                unsafe { cu!(api, cuDeviceCanAccessPeer(&mut reaches, peer, device)) }?;
+            }
+            access.extend(
+                (reaches != 0).then_some(AccessDesc { location: MemLocation::device(peer), flags: READ_WRITE }),
+            );
+        }
+        let mut granularity = 0;
+        // SAFETY: both pointers are valid.
+        unsafe { cu!(api, cuMemGetAllocationGranularity(&mut granularity, &properties, 0)) }?;
+        Ok(Some(Self { context: context.clone(), properties, access, granularity: granularity.max(64 << 10) }))
+    }
+}
+
+// SAFETY: the driver keeps pages and reservations distinct, and `map` undoes itself when it fails.
+unsafe impl Pages for DevicePages {
+    fn granularity(&self) -> usize {
+        self.granularity
+    }
+
+    fn reserve(&self, size: usize) -> Result<NonNull<u8>> {
+        let (api, _entered) = (self.context.api, self.context.enter()?);
+        // SAFETY: `out` is writable.
+        created("cuMemAddressReserve", |out| unsafe { cu!(api, cuMemAddressReserve(out, size, 0, null_mut(), 0)) })
+    }
+
+    unsafe fn unreserve(&self, at: NonNull<u8>, size: usize) -> Result<()> {
+        let _entered = self.context.enter()?;
+        // SAFETY: the caller's promise.
+        unsafe { cu!(self.context.api, cuMemAddressFree(at.as_ptr().cast(), size)) }
+    }
+
+    fn create(&self, size: usize) -> Result<Page> {
+        let (mut handle, _entered) = (0, self.context.enter()?);
+        // SAFETY: both pointers are valid.
+        unsafe { cu!(self.context.api, cuMemCreate(&mut handle, size, &self.properties, 0)) }?;
+        if handle == 0 { Err(Error::null("cuMemCreate")) } else { Ok(Page { handle, size }) }
+    }
+
+    unsafe fn destroy(&self, page: Page) -> Result<()> {
+        let _entered = self.context.enter()?;
+        // SAFETY: the caller's promise.
+        unsafe { cu!(self.context.api, cuMemRelease(page.handle)) }
+    }
+
+    unsafe fn map(&self, at: NonNull<u8>, pages: &[Page]) -> Result<()> {
+        let (api, _entered) = (self.context.api, self.context.enter()?);
+        let (at, mut len) = (at.as_ptr(), 0);
+        // SAFETY: the caller reserved the addresses, and only what was mapped here is unmapped again.
+        unsafe {
+            let mapped = pages.iter().try_for_each(|page| {
+                cu!(api, cuMemMap(at.wrapping_add(len).cast(), page.size, 0, page.handle, 0)).map(|()| len += page.size)
+            });
+            let granted =
+                mapped.and_then(|()| cu!(api, cuMemSetAccess(at.cast(), len, self.access.as_ptr(), self.access.len())));
+            if granted.is_err() && len > 0 {
+                let _ = cu!(api, cuMemUnmap(at.cast(), len));
+            }
+            granted
+        }
+    }
+
+    unsafe fn unmap(&self, at: NonNull<u8>, pages: &[Page]) -> Result<()> {
+        let _entered = self.context.enter()?;
+        // SAFETY: the caller's promise.
+        unsafe { cu!(self.context.api, cuMemUnmap(at.as_ptr().cast(), pages.iter().map(|page| page.size).sum())) }
+    }
+}

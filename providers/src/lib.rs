@@ -1,0 +1,40 @@
+//! Providers take large pieces of one kind of memory from a driver or the OS.
+//!
+//! This is the lowest layer of umpool. Depend on the `umpool` crate, which re-exports it.
+
+#[cfg(feature = "cuda")]
+mod cuda;
+mod device;
+mod error;
+#[doc(hidden)]
+pub mod faults;
+#[cfg(feature = "opencl")]
+mod opencl;
+mod os;
+mod pages;
+mod params;
+mod provider;
+#[doc(hidden)]
+pub mod settings;
+pub mod sim;
+mod size;
+mod streams;
+#[doc(hidden)]
+pub mod sys;
+
+pub use device::{Device, DriverContext};
+pub use error::{Error, ErrorKind, OutOfMemory, Result};
+pub use pages::{Page, Pages};
+pub use params::{HugePages, NumaPolicy, ProviderKind, ProviderParams};
+pub use provider::{Access, Advice, Location, MemoryKind, Provider, ProviderInfo};
+pub use settings::Value;
+pub use size::{Bytes, parse_size};
+pub use streams::{Event, Keep, OwnedStream, Stream, Streams};
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Locks a mutex whose data stays valid if a holder panics.
+#[doc(hidden)]
+pub fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

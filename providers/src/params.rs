@@ -1,0 +1,164 @@
+//! `ProviderParams`, the one road to a built-in provider.
+
+use crate::settings::{Plain, Size};
+use crate::{DriverContext, Error, MemoryKind, Provider, Result, os, sim};
+use std::sync::Arc;
+
+crate::choices! {
+    /// The built-in providers.
+    pub enum ProviderKind {
+        /// Memory from the OS.
+        Os = "os",
+        /// CUDA device, pinned host or managed memory.
+        Cuda = "cuda",
+        /// OpenCL shared virtual memory.
+        OpenCl = "opencl",
+        /// A simulated device.
+        Sim = "sim",
+    }
+}
+
+crate::choices! {
+    /// Whether OS memory uses 2 MiB pages.
+    pub enum HugePages {
+        /// Never.
+        Off = "off",
+        /// Where the kernel can, in chunks of 2 MiB or more.
+        Transparent = "transparent",
+        /// Always, from the pages set aside by `vm.nr_hugepages`.
+        Reserved = "reserved",
+    }
+}
+
+crate::choices! {
+    /// How OS memory is placed on NUMA nodes.
+    pub enum NumaPolicy {
+        /// As the process's own policy says.
+        Default = "default",
+        /// Only on the given nodes.
+        Bind = "bind",
+        /// On the first given node while it has room.
+        Preferred = "preferred",
+        /// Page by page across the given nodes.
+        Interleave = "interleave",
+    }
+}
+
+/// Describes a provider. A setting that does not apply to the kind is an error.
+///
+/// ```
+/// # use umpool_providers::{ProviderKind, ProviderParams};
+/// let device = ProviderParams::new(ProviderKind::Sim).size(16 << 30).build()?;
+/// assert_eq!(device.info().capacity, Some(16 << 30));
+/// # Ok::<(), umpool_providers::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct ProviderParams {
+    kind: ProviderKind,
+    pub(crate) values: Values,
+    pub(crate) context: Option<DriverContext>,
+}
+
+crate::settings! {
+    ProviderParams(ProviderKind) {
+        /// For CUDA: `Device` (the default), `Host` or `Managed`. For OpenCL: `Coarse` (the default) or `Fine`.
+        memory: MemoryKind as Plain = MemoryKind::Device, for Cuda | OpenCl;
+        /// The device's index, as `umpool devices` lists it; with a context, its place in that context.
+        device: u32 as Plain = 0, for Cuda | OpenCl | Sim;
+        /// Pinned memory counts as pinned in every CUDA context. On by default.
+        portable: bool as Plain = true, for Cuda;
+        /// Pinned memory is mapped for kernels. On by default.
+        mapped: bool as Plain = true, for Cuda;
+        /// Pinned memory is write-combined: quicker to send, very slow for the host to read.
+        write_combined: bool as Plain = false, for Cuda;
+        /// The simulated device's size; 80 GiB by default.
+        size: usize as Size = 80 << 30, for Sim;
+        /// Whether to use 2 MiB pages; `Transparent` by default.
+        huge_pages: HugePages as Plain = HugePages::Transparent, for Os;
+        /// How to place memory on NUMA nodes.
+        numa: NumaPolicy as Plain = NumaPolicy::Default, for Os;
+        /// The nodes for `numa`; all nodes with memory if empty.
+        numa_nodes: Vec<u32> as Plain = Vec::new(), for Os;
+    }
+}
+
+impl ProviderParams {
+    /// A provider of this kind with every setting at its default.
+    pub fn new(kind: ProviderKind) -> Self {
+        let mut values = Values::default();
+        match kind {
+            ProviderKind::OpenCl => values.memory = MemoryKind::Coarse,
+            ProviderKind::Os => values.memory = MemoryKind::System,
+            ProviderKind::Cuda | ProviderKind::Sim => {}
+        }
+        Self { kind, values, context: None }
+    }
+
+    /// Uses this context instead of the device's shared one.
+    #[must_use]
+    pub fn context(mut self, context: DriverContext) -> Self {
+        self.context = Some(context);
+        self
+    }
+
+    /// The kind given to `new`.
+    pub fn kind(&self) -> ProviderKind {
+        self.kind
+    }
+
+    /// The kind of memory that the provider will give.
+    pub fn memory_kind(&self) -> MemoryKind {
+        self.values.memory
+    }
+
+    /// Checks the settings without touching a driver or device.
+    pub fn validate(&self) -> Result<()> {
+        use MemoryKind::{Coarse, Device, Fine, Host, Managed};
+        self.check_keys()?;
+        let values = &self.values;
+        match (self.kind, values.memory) {
+            (ProviderKind::Cuda, memory) if ![Device, Host, Managed].contains(&memory) => {
+                return Err(Error::setting("memory", "must be device, host or managed for kind cuda"));
+            }
+            (ProviderKind::OpenCl, memory) if ![Coarse, Fine].contains(&memory) => {
+                return Err(Error::setting("memory", "must be coarse or fine for kind opencl"));
+            }
+            _ => {}
+        }
+        let pinned_flags =
+            [("portable", !values.portable), ("mapped", !values.mapped), ("write_combined", values.write_combined)];
+        if let Some((key, _)) = pinned_flags.into_iter().find(|(_, changed)| *changed && values.memory != Host) {
+            return Err(Error::setting(key, "applies only with memory = \"host\""));
+        }
+        if values.size == 0 {
+            return Err(Error::setting("size", "must be above 0"));
+        }
+        if values.numa == NumaPolicy::Default && !values.numa_nodes.is_empty() {
+            return Err(Error::setting("numa_nodes", "needs numa = \"bind\", \"preferred\" or \"interleave\""));
+        }
+        if values.numa_nodes.iter().any(|&node| node >= os::MAX_NODES) {
+            return Err(Error::setting("numa_nodes", format_args!("must be below {}", os::MAX_NODES)));
+        }
+        match &self.context {
+            Some(context) if context.kind() != self.kind => {
+                Err(Error::argument(format!("a {} context cannot serve a {} provider", context.kind(), self.kind)))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Opens the provider. It takes no memory yet.
+    pub fn build(&self) -> Result<Arc<dyn Provider>> {
+        self.validate()?;
+        Ok(match self.kind {
+            ProviderKind::Os => Arc::new(os::Os::new(&self.values)?),
+            ProviderKind::Sim => Arc::new(sim::Sim::new(&self.values)),
+            #[cfg(feature = "cuda")]
+            ProviderKind::Cuda => Arc::new(crate::cuda::Cuda::new(self)?),
+            #[cfg(feature = "opencl")]
+            ProviderKind::OpenCl => Arc::new(crate::opencl::Svm::new(self)?),
+            #[allow(unreachable_patterns, reason = "reachable when a feature is off")]
+            kind => return Err(crate::device::left_out(kind)),
+        })
+    }
+}

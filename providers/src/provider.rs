@@ -1,0 +1,236 @@
+//! The `Provider` trait and what a provider says of itself.
+
+use crate::{Error, Pages, Result, Stream, Streams};
+use std::{any::Any, ptr::NonNull};
+
+crate::choices! {
+    /// Where memory lives.
+    pub enum MemoryKind {
+        /// Ordinary memory from the OS.
+        System = "system",
+        /// A device's own memory.
+        Device = "device",
+        /// Pinned host memory that a device can reach.
+        Host = "host",
+        /// CUDA managed memory, which migrates on demand.
+        Managed = "managed",
+        /// OpenCL coarse-grain SVM.
+        Coarse = "coarse",
+        /// OpenCL fine-grain SVM.
+        Fine = "fine",
+    }
+}
+
+crate::choices! {
+    /// How the host gets at a provider's bytes.
+    pub enum Access {
+        /// With ordinary loads and stores.
+        Direct = "direct",
+        /// With loads and stores between [`Provider::map`] and [`Provider::unmap`].
+        Mapped = "mapped",
+        /// Only through [`Provider::read`] and [`Provider::write`].
+        Copied = "copied",
+        /// Not at all: the addresses hold no data.
+        None = "none",
+    }
+}
+
+/// A processor that managed memory can move to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Location {
+    /// The host.
+    Host,
+    /// The device with this index.
+    Device(u32),
+}
+
+/// A hint on how managed memory will be used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Advice {
+    /// Keep a copy at each reader.
+    ReadMostly,
+    /// Keep the pages here when possible.
+    Prefer(Location),
+    /// Keep the pages mapped for this processor, wherever they are.
+    AccessedBy(Location),
+}
+
+/// The fixed facts about a provider.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
+#[non_exhaustive]
+pub struct ProviderInfo {
+    /// The provider's kind, as in a config file.
+    pub kind: &'static str,
+    /// Where its memory lives.
+    pub memory: MemoryKind,
+    /// How the host gets at that memory.
+    pub access: Access,
+    /// The device's index, if there is a device.
+    pub device: Option<u32>,
+    /// The least alignment of any block, and the meaning of alignment 0. A power of two up to 4096.
+    pub alignment: usize,
+    /// The largest alignment that [`Provider::alloc`] accepts. Pools pad to reach more.
+    pub max_alignment: usize,
+    /// Chunk sizes are multiples of this.
+    pub granularity: usize,
+    /// The total size, which a limit such as `"90%"` refers to.
+    pub capacity: Option<usize>,
+    /// Whether a forked child gets its own copy of the chunks.
+    pub survives_fork: bool,
+    /// The `CUcontext` or `cl_context` in which the memory is valid, or 0.
+    #[serde(skip)]
+    pub context: usize,
+}
+
+impl ProviderInfo {
+    /// Facts with cautious defaults: 16-byte alignment, unknown capacity, unusable after `fork`.
+    pub fn new(kind: &'static str, memory: MemoryKind, access: Access) -> Self {
+        Self {
+            kind,
+            memory,
+            access,
+            device: None,
+            alignment: 16,
+            max_alignment: 16,
+            granularity: 1,
+            capacity: None,
+            survives_fork: false,
+            context: 0,
+        }
+    }
+
+    /// Refuses what no provider can be asked for.
+    #[doc(hidden)]
+    pub fn check_request(&self, size: usize, align: usize) -> Result<()> {
+        if size == 0 || !align.is_power_of_two() || align > self.max_alignment {
+            return Err(Error::argument("a chunk needs a size above 0 and an alignment that the provider offers"));
+        }
+        if size.saturating_add(align) > isize::MAX as usize / 2 { Err(Error::too_large()) } else { Ok(()) }
+    }
+
+    fn require_direct(&self) -> Result<()> {
+        match self.access {
+            Access::Direct => Ok(()),
+            _ => Err(Error::unsupported("this provider cannot read or write its memory")),
+        }
+    }
+}
+
+/// A source of chunks of one kind of memory. Only `info`, `alloc` and `free` are required.
+///
+/// A *range* below is memory inside one live chunk or mapping of this provider, which nothing else uses during the
+/// call. Calls on ranges finish before they return.
+///
+/// # Safety
+///
+/// `info` must be true and never change. A chunk must be aligned and sized as asked, overlap no other live chunk, and
+/// stay valid until it is freed or the provider is dropped. Every method may be called from any thread.
+pub unsafe trait Provider: Any + Send + Sync {
+    /// The fixed facts about this provider.
+    fn info(&self) -> &ProviderInfo;
+
+    /// Takes a chunk. A refusal for lack of memory has the kind `OutOfMemory`, so that pools trim and retry.
+    fn alloc(&self, size: usize, align: usize) -> Result<NonNull<u8>>;
+
+    /// Returns a chunk. After an error the chunk is still live.
+    ///
+    /// # Safety
+    /// `ptr` and `size` are those of one `alloc`, and nothing uses the chunk any more.
+    unsafe fn free(&self, ptr: NonNull<u8>, size: usize) -> Result<()>;
+
+    /// Sets `len` bytes to `byte`.
+    ///
+    /// # Safety
+    /// The bytes are a range.
+    unsafe fn fill(&self, ptr: NonNull<u8>, byte: u8, len: usize) -> Result<()> {
+        self.info().require_direct()?;
+        // SAFETY: the host may write this memory, and the caller vouches for the range.
+        unsafe { ptr.write_bytes(byte, len) };
+        Ok(())
+    }
+
+    /// Copies `len` bytes. Either side may be this provider's memory or ordinary host memory.
+    ///
+    /// # Safety
+    /// Each side is a range or valid host memory, and they do not overlap.
+    unsafe fn copy(&self, to: NonNull<u8>, from: NonNull<u8>, len: usize) -> Result<()> {
+        self.info().require_direct()?;
+        // SAFETY: the host may touch this memory, and the caller vouches for both sides.
+        unsafe { to.copy_from_nonoverlapping(from, len) };
+        Ok(())
+    }
+
+    /// Copies from the host.
+    ///
+    /// # Safety
+    /// `to` starts a range as long as `from`.
+    unsafe fn write(&self, to: NonNull<u8>, from: &[u8]) -> Result<()> {
+        // SAFETY: the slice is valid host memory, and is only read.
+        unsafe { self.copy(to, NonNull::from(from).cast(), from.len()) }
+    }
+
+    /// Copies to the host.
+    ///
+    /// # Safety
+    /// `from` starts an initialised range as long as `to`.
+    unsafe fn read(&self, to: &mut [u8], from: NonNull<u8>) -> Result<()> {
+        if self.info().access == Access::None {
+            return Err(Error::unsupported("this provider's memory holds no data"));
+        }
+        let len = to.len();
+        // SAFETY: the slice is valid host memory.
+        unsafe { self.copy(NonNull::from(to).cast(), from, len) }
+    }
+
+    /// Lets the host touch a range until `unmap`.
+    ///
+    /// # Safety
+    /// The bytes are a range.
+    unsafe fn map(&self, _ptr: NonNull<u8>, _len: usize) -> Result<()> {
+        self.info().require_direct()
+    }
+
+    /// Ends a `map`.
+    ///
+    /// # Safety
+    /// `ptr` was mapped, and the host has finished with it.
+    unsafe fn unmap(&self, _ptr: NonNull<u8>) -> Result<()> {
+        self.info().require_direct()
+    }
+
+    /// Drops a range's contents, and its physical memory where that is possible. The addresses stay usable.
+    ///
+    /// # Safety
+    /// The bytes are a range.
+    unsafe fn purge(&self, _ptr: NonNull<u8>, _len: usize) -> Result<()> {
+        Err(Error::unsupported("this provider cannot purge"))
+    }
+
+    /// Starts moving managed memory, in the order of `stream`.
+    ///
+    /// # Safety
+    /// The bytes lie in a live chunk, and the stream is alive.
+    unsafe fn prefetch(&self, _ptr: NonNull<u8>, _len: usize, _to: Location, _stream: Stream) -> Result<()> {
+        Err(Error::unsupported("only managed memory can be prefetched"))
+    }
+
+    /// Gives or, with `on` false, withdraws a hint on managed memory.
+    ///
+    /// # Safety
+    /// The bytes lie in a live chunk.
+    unsafe fn advise(&self, _ptr: NonNull<u8>, _len: usize, _advice: Advice, _on: bool) -> Result<()> {
+        Err(Error::unsupported("only managed memory takes advice"))
+    }
+
+    /// Physical pages apart from addresses, if the provider has them.
+    fn pages(&self) -> Option<&dyn Pages> {
+        None
+    }
+
+    /// Streams, if work on this memory can be asynchronous.
+    fn streams(&self) -> Option<&dyn Streams> {
+        None
+    }
+}

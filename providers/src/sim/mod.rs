@@ -1,0 +1,213 @@
+//! A simulated device of any size, with pages, streams that finish when told, and faults on demand.
+//!
+//! Its addresses fault when touched, so it replays an 80 GiB trace on a laptop and catches a pool that writes to its
+//! blocks. It also notes each call that a real driver would punish; see [`Sim::violations`].
+
+mod pages;
+mod streams;
+
+use crate::params::Values;
+use crate::{Access, Error, ErrorKind, MemoryKind, Pages, Provider, ProviderInfo, Result, Streams, lock, sys};
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::{any::Any, ops::Range, ptr::NonNull};
+pub use streams::{Graph, Work};
+
+/// The native code of an injected fault that is not a lack of memory.
+pub const FAULT_CODE: i32 = 999;
+
+/// The controls of a `sim` provider.
+///
+/// ```
+/// # use umpool_providers::{ErrorKind, ProviderKind, ProviderParams, sim::Sim};
+/// let provider = ProviderParams::new(ProviderKind::Sim).build()?;
+/// Sim::of(&*provider).unwrap().fail_call(0, ErrorKind::OutOfMemory);
+/// assert!(provider.alloc(4096, 256).is_err());
+/// assert!(provider.alloc(4096, 256).is_ok());
+/// # Ok::<(), umpool_providers::Error>(())
+/// ```
+pub struct Sim {
+    info: ProviderInfo,
+    state: Arc<Mutex<State>>,
+}
+
+/// What a simulated device has out, and what it has been asked.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Usage {
+    /// Bytes in chunks and pages.
+    pub used_bytes: usize,
+    /// Bytes of reserved addresses.
+    pub reserved_bytes: usize,
+    /// Events that have not been dropped.
+    pub events: usize,
+    /// Calls of any kind so far.
+    pub calls: u64,
+    /// Pages mapped so far, counting each address of a page.
+    pub page_maps: u64,
+    /// Device-side waits so far.
+    pub waits: u64,
+}
+
+#[derive(Default)]
+struct State {
+    usage: Usage,
+    fault: Option<(u64, ErrorKind)>,
+    refusing: bool,
+    violations: Vec<String>,
+    /// Chunks and mapped pages: address to physical range.
+    mappings: BTreeMap<usize, Range<u64>>,
+    /// Chunks and reservations: address to size.
+    reservations: HashMap<usize, usize>,
+    /// Live pages: physical start to number of mappings.
+    pages: HashMap<u64, usize>,
+    physical_end: u64,
+    timeline: streams::Timeline,
+}
+
+impl State {
+    /// Counts a call, and fails it if it is the chosen one.
+    fn enter(&mut self, call: &'static str) -> Result<()> {
+        self.usage.calls += 1;
+        match self.fault.take_if(|(at, _)| *at == self.usage.calls) {
+            Some((_, ErrorKind::OutOfMemory)) => Err(full(call)),
+            Some((_, kind)) => Err(Error::native(kind, call, FAULT_CODE, "SIM_ERROR_INJECTED")),
+            None => Ok(()),
+        }
+    }
+
+    fn violation(&mut self, text: String) -> Error {
+        self.violations.push(text.clone());
+        Error::new(ErrorKind::Native, text)
+    }
+
+    fn take_physical(&mut self, call: &'static str, size: usize, capacity: Option<usize>) -> Result<Range<u64>> {
+        if self.refusing || Some(self.usage.used_bytes.saturating_add(size)) > capacity {
+            return Err(full(call));
+        }
+        self.usage.used_bytes += size;
+        self.physical_end += size as u64;
+        Ok(self.physical_end - size as u64..self.physical_end)
+    }
+}
+
+impl Drop for State {
+    fn drop(&mut self) {
+        for (&at, &size) in &self.reservations {
+            // SAFETY: the provider is gone, and its addresses with it.
+            let _ = NonNull::new(at as *mut u8).map(|at| unsafe { sys::unmap(at, size) });
+        }
+    }
+}
+
+fn full(call: &'static str) -> Error {
+    Error::native(ErrorKind::OutOfMemory, call, 2, "SIM_ERROR_OUT_OF_MEMORY")
+}
+
+impl Sim {
+    pub(crate) fn new(values: &Values) -> Self {
+        let info = ProviderInfo {
+            device: Some(values.device),
+            alignment: 256,
+            max_alignment: 256,
+            capacity: Some(values.size),
+            ..ProviderInfo::new("sim", MemoryKind::Device, Access::None)
+        };
+        Self { info, state: Arc::default() }
+    }
+
+    /// The controls of `provider`, if it is a `sim`.
+    pub fn of(provider: &dyn Provider) -> Option<&Self> {
+        (provider as &dyn Any).downcast_ref()
+    }
+
+    /// Lets `skip` more calls through, then fails one with `kind`.
+    pub fn fail_call(&self, skip: u64, kind: ErrorKind) {
+        let mut state = lock(&self.state);
+        state.fault = Some(((state.usage.calls + 1).saturating_add(skip), kind));
+    }
+
+    /// Refuses every request for memory while `refusing` is true.
+    pub fn refuse(&self, refusing: bool) {
+        lock(&self.state).refusing = refusing;
+    }
+
+    /// What the device has out.
+    pub fn usage(&self) -> Usage {
+        lock(&self.state).usage
+    }
+
+    /// Each misuse so far, such as unmapping memory under pending work or an illegal call during capture.
+    pub fn violations(&self) -> Vec<String> {
+        lock(&self.state).violations.clone()
+    }
+
+    /// The physical bytes behind some addresses, or `None` if any is unmapped. Aliases give equal ranges.
+    pub fn physical(&self, ptr: NonNull<u8>, len: usize) -> Option<Vec<Range<u64>>> {
+        let state = lock(&self.state);
+        let (mut at, end) = (ptr.addr().get(), ptr.addr().get().checked_add(len)?);
+        let mut ranges = Vec::new();
+        while at < end {
+            let (&base, backing) = state.mappings.range(..=at).next_back()?;
+            let start = Some(backing.start + (at - base) as u64).filter(|start| backing.contains(start))?;
+            let len = (backing.end - start).min((end - at) as u64);
+            ranges.push(start..start + len);
+            at += len as usize;
+        }
+        Some(ranges)
+    }
+
+    fn enter(&self, call: &'static str) -> Result<MutexGuard<'_, State>> {
+        let mut state = lock(&self.state);
+        state.enter(call)?;
+        Ok(state)
+    }
+}
+
+// SAFETY: every chunk is a reservation of its own, and `Access::None` promises no data.
+unsafe impl Provider for Sim {
+    fn info(&self) -> &ProviderInfo {
+        &self.info
+    }
+
+    fn alloc(&self, size: usize, align: usize) -> Result<NonNull<u8>> {
+        self.info.check_request(size, align)?;
+        let mut state = self.enter("simAlloc")?;
+        let backing = state.take_physical("simAlloc", size, self.info.capacity)?;
+        // As in CUDA's driver, a large chunk starts on a device page.
+        let align = if size >= 1 << 20 { sys::HUGE_PAGE } else { align };
+        let chunk = sys::reserve(size, align).inspect_err(|_| state.usage.used_bytes -= size)?;
+        state.reservations.insert(chunk.addr().get(), size);
+        state.mappings.insert(chunk.addr().get(), backing);
+        Ok(chunk)
+    }
+
+    unsafe fn free(&self, ptr: NonNull<u8>, size: usize) -> Result<()> {
+        let (mut state, at) = (self.enter("simFree")?, ptr.addr().get());
+        if state.reservations.get(&at) != Some(&size) {
+            return Err(state.violation(format!("free of {size} bytes at {at:#x} matches no chunk")));
+        }
+        state.require_unused(at..at + size)?;
+        state.reservations.remove(&at);
+        state.mappings.remove(&at);
+        state.usage.used_bytes -= size;
+        // SAFETY: the table says that this is a whole chunk.
+        unsafe { sys::unmap(ptr, size) }
+    }
+
+    unsafe fn fill(&self, _ptr: NonNull<u8>, _byte: u8, _len: usize) -> Result<()> {
+        self.enter("simFill").map(drop)
+    }
+
+    unsafe fn copy(&self, _to: NonNull<u8>, _from: NonNull<u8>, _len: usize) -> Result<()> {
+        self.enter("simCopy").map(drop)
+    }
+
+    fn pages(&self) -> Option<&dyn Pages> {
+        Some(self)
+    }
+
+    fn streams(&self) -> Option<&dyn Streams> {
+        Some(self)
+    }
+}

@@ -1,0 +1,106 @@
+//! The optional ability to order work: streams, events and graph capture.
+
+use crate::{Error, Result};
+use std::{any::Any, ffi::c_void, sync::Arc};
+
+/// Something kept alive on another's behalf, such as the owner of a raw handle.
+pub type Keep = Arc<dyn Any + Send + Sync>;
+
+/// A raw `CUstream`, an in-order `cl_command_queue`, or a stream of `sim`.
+///
+/// It owns nothing, so every call that uses one is `unsafe`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(transparent)]
+pub struct Stream(usize);
+
+impl Stream {
+    /// CUDA's legacy default stream; for OpenCL, the provider's own queue.
+    pub const DEFAULT: Self = Self(0);
+    /// CUDA's per-thread default stream: one handle, and another stream on each thread.
+    pub const PER_THREAD: Self = Self(2);
+
+    /// Wraps a driver's handle.
+    #[inline]
+    pub fn from_raw(handle: *mut c_void) -> Self {
+        Self(handle as usize)
+    }
+
+    /// The driver's handle.
+    #[inline]
+    pub fn as_raw(self) -> *mut c_void {
+        self.0 as *mut c_void
+    }
+}
+
+/// A point in a stream's work. It stays usable after the stream is destroyed.
+pub trait Event: Send + Sync {
+    /// Whether the work before this point is complete.
+    fn is_done(&self) -> Result<bool>;
+
+    /// Blocks the calling thread until that work is complete.
+    fn synchronize(&self) -> Result<()>;
+
+    /// Makes later work on `stream` wait for that work, without blocking the host.
+    ///
+    /// # Safety
+    /// The stream is alive, of the same driver, and not capturing.
+    unsafe fn order_before(&self, stream: Stream) -> Result<()>;
+}
+
+/// A stream that is destroyed when dropped.
+pub trait OwnedStream: Any + Send + Sync {
+    /// Its handle, valid while `self` lives.
+    fn stream(&self) -> Stream;
+}
+
+/// Identifies streams and records events on them.
+///
+/// # Safety
+///
+/// An event is done only when all work queued before it is complete, and two streams never share an id.
+pub unsafe trait Streams: Send + Sync {
+    /// Creates a stream that does not wait for the default one.
+    fn create(&self) -> Result<Arc<dyn OwnedStream>>;
+
+    /// A number that no other stream has had, even one with the same handle.
+    ///
+    /// # Safety
+    /// The stream is alive and not capturing.
+    unsafe fn identify(&self, stream: Stream) -> Result<u64>;
+
+    /// Marks the end of the work now queued on `stream`.
+    ///
+    /// # Safety
+    /// The stream is alive and not capturing.
+    unsafe fn record(&self, stream: Stream) -> Result<Box<dyn Event>>;
+
+    /// Whether all work on `stream` is known to be complete. `false` is always a safe answer.
+    ///
+    /// # Safety
+    /// The stream is alive and not capturing.
+    unsafe fn is_idle(&self, _stream: Stream) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// The id of the graph capture that `stream` is part of, if any.
+    ///
+    /// # Safety
+    /// The stream is alive.
+    unsafe fn capture(&self, _stream: Stream) -> Result<Option<u64>> {
+        Ok(None)
+    }
+
+    /// Holds `keep` until the graph being captured, its executables and their launches are all gone.
+    /// It may be dropped on a driver thread, where no driver call is allowed.
+    ///
+    /// # Safety
+    /// The stream is alive and capturing.
+    unsafe fn keep_with_graph(&self, _stream: Stream, _keep: Keep) -> Result<()> {
+        Err(Error::unsupported("this provider has no graphs"))
+    }
+
+    /// Blocks until every stream is idle. It breaks any capture in progress.
+    fn synchronize_all(&self) -> Result<()> {
+        Err(Error::unsupported("this provider cannot wait for all of its streams"))
+    }
+}

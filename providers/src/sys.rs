@@ -1,0 +1,231 @@
+//! The OS calls that providers and pools make. Nothing here uses the global allocator.
+
+use crate::{Error, ErrorKind, Result};
+use std::ffi::{CStr, c_int, c_void};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::ptr::{self, NonNull};
+
+/// The size of a huge page, and of a device page.
+pub const HUGE_PAGE: usize = 2 << 20;
+const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
+const ANONYMOUS: c_int = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+
+/// The error for a failed system call.
+pub fn io_error(call: &'static str, error: &std::io::Error) -> Error {
+    macro_rules! names {
+        ($code:expr; $($name:ident)+) => { match $code { $(libc::$name => stringify!($name),)+ _ => "errno" } };
+    }
+    let code = error.raw_os_error().unwrap_or(0);
+    let name = names!(code; ENOMEM ENOSPC EINVAL EPERM EACCES ENOENT EMFILE ENFILE ENOSYS EFBIG EAGAIN EBADF EIO
+        EEXIST EISDIR ENODEV EOPNOTSUPP EPIPE ECONNREFUSED ECONNRESET);
+    let full = matches!(code, libc::ENOMEM | libc::ENOSPC | libc::EFBIG);
+    Error::native(if full { ErrorKind::OutOfMemory } else { ErrorKind::Native }, call, code, name)
+}
+
+fn check(call: &'static str, status: impl Into<i64>) -> Result<()> {
+    if status.into() < 0 { Err(io_error(call, &std::io::Error::last_os_error())) } else { Ok(()) }
+}
+
+/// # Safety
+/// With `MAP_FIXED`, the caller owns the addresses.
+unsafe fn mmap(
+    at: *mut u8,
+    len: usize,
+    protection: c_int,
+    flags: c_int,
+    fd: c_int,
+    offset: u64,
+) -> Result<NonNull<u8>> {
+    // SAFETY: only a fixed mapping can replace anything, and the caller owns those addresses.
+    let mapped = unsafe { libc::mmap(at.cast(), len, protection, flags, fd, offset as libc::off_t) };
+    check("mmap", if mapped == libc::MAP_FAILED { -1 } else { 0 })?;
+    NonNull::new(mapped.cast()).ok_or_else(|| Error::null("mmap"))
+}
+
+/// Maps more than asked and cuts off the ends. `unit` is the alignment that the kernel gives anyway.
+fn map_aligned(len: usize, align: usize, unit: usize, protection: c_int, flags: c_int) -> Result<NonNull<u8>> {
+    let len = len.checked_next_multiple_of(unit).ok_or_else(Error::too_large)?;
+    let slack = align.max(unit) - unit;
+    let padded = len.checked_add(slack).ok_or_else(Error::too_large)?;
+    // SAFETY: the mapping is new, and the two ends that are unmapped lie inside it.
+    unsafe {
+        let base = mmap(ptr::null_mut(), padded, protection, flags, -1, 0)?;
+        let head = base.addr().get().wrapping_neg() % align;
+        for (start, len) in [(base, head), (base.add(head + len), slack - head)] {
+            if len > 0 {
+                // A failure leaves untouched addresses behind, and no memory.
+                let _ = unmap(start, len);
+            }
+        }
+        Ok(base.add(head))
+    }
+}
+
+/// Maps zeroed private memory.
+pub fn map(len: usize, align: usize) -> Result<NonNull<u8>> {
+    map_aligned(len, align, page_size(), READ_WRITE, ANONYMOUS)
+}
+
+/// Maps zeroed private memory from the reserved huge pages.
+pub fn map_huge(len: usize, align: usize) -> Result<NonNull<u8>> {
+    map_aligned(len, align, HUGE_PAGE, READ_WRITE, ANONYMOUS | libc::MAP_HUGETLB | libc::MAP_HUGE_2MB)
+}
+
+/// Reserves addresses that fault when touched.
+pub fn reserve(len: usize, align: usize) -> Result<NonNull<u8>> {
+    map_aligned(len, align, page_size(), libc::PROT_NONE, ANONYMOUS | libc::MAP_NORESERVE)
+}
+
+/// Turns mapped addresses back into reserved ones.
+///
+/// # Safety
+/// The caller owns the addresses, and nothing uses them.
+pub unsafe fn decommit(at: NonNull<u8>, len: usize) -> Result<()> {
+    let flags = ANONYMOUS | libc::MAP_NORESERVE | libc::MAP_FIXED;
+    // SAFETY: the caller's promise.
+    unsafe { mmap(at.as_ptr(), len, libc::PROT_NONE, flags, -1, 0).map(drop) }
+}
+
+/// Maps part of a file, shared, over reserved addresses.
+///
+/// # Safety
+/// The caller owns the addresses, and nothing uses them.
+pub unsafe fn map_file(at: NonNull<u8>, len: usize, file: BorrowedFd<'_>, offset: u64) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        mmap(at.as_ptr(), len, READ_WRITE, libc::MAP_SHARED | libc::MAP_FIXED, file.as_raw_fd(), offset).map(drop)
+    }
+}
+
+/// Unmaps addresses.
+///
+/// # Safety
+/// The caller owns the addresses, and nothing uses them.
+pub unsafe fn unmap(at: NonNull<u8>, len: usize) -> Result<()> {
+    // SAFETY: the caller's promise.
+    check("munmap", unsafe { libc::munmap(at.as_ptr().cast(), len) })
+}
+
+/// Grows a mapping from [`map`], which may move.
+///
+/// # Safety
+/// The caller owns the mapping and keeps no pointer into it.
+pub unsafe fn remap(at: NonNull<u8>, len: usize, new_len: usize) -> Result<NonNull<u8>> {
+    // SAFETY: the caller's promise.
+    let moved = unsafe { libc::mremap(at.as_ptr().cast(), len, new_len, libc::MREMAP_MAYMOVE) };
+    check("mremap", if moved == libc::MAP_FAILED { -1 } else { 0 })?;
+    NonNull::new(moved.cast()).ok_or_else(|| Error::null("mremap"))
+}
+
+/// Drops the physical memory behind private pages.
+///
+/// # Safety
+/// The caller owns the pages and needs nothing in them.
+pub unsafe fn purge(at: NonNull<u8>, len: usize) -> Result<()> {
+    // SAFETY: the caller's promise.
+    check("madvise", unsafe { libc::madvise(at.as_ptr().cast(), len, libc::MADV_DONTNEED) })
+}
+
+/// Asks for or against transparent huge pages. A kernel without them ignores it.
+pub fn advise_huge(at: NonNull<u8>, len: usize, huge: bool) {
+    let advice = if huge { libc::MADV_HUGEPAGE } else { libc::MADV_NOHUGEPAGE };
+    // SAFETY: this advice changes no contents.
+    unsafe { libc::madvise(at.as_ptr().cast(), len, advice) };
+}
+
+/// Sets the NUMA policy of a mapping.
+pub fn bind(at: NonNull<u8>, len: usize, mode: c_int, nodes: &[u64]) -> Result<()> {
+    // SAFETY: the kernel reads one bit less than it is told of, and a policy changes no contents.
+    check("mbind", unsafe {
+        libc::syscall(libc::SYS_mbind, at.as_ptr(), len, mode, nodes.as_ptr(), nodes.len() * 64 + 1, 0)
+    })
+}
+
+/// Creates an empty file in memory, with no name on any file system.
+pub fn memory_file(name: &CStr, huge: bool) -> Result<OwnedFd> {
+    let flags = libc::MFD_CLOEXEC | if huge { libc::MFD_HUGETLB | libc::MFD_HUGE_2MB } else { 0 };
+    // SAFETY: the name is a C string.
+    let fd = unsafe { libc::memfd_create(name.as_ptr(), flags) };
+    check("memfd_create", fd)?;
+    // SAFETY: the descriptor is new.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+}
+
+/// Drops the storage behind part of a file, which then reads as zeros.
+pub fn punch(file: BorrowedFd<'_>, offset: u64, len: usize) -> Result<()> {
+    let mode = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
+    // SAFETY: no pointer is passed.
+    check("fallocate", unsafe { libc::fallocate(file.as_raw_fd(), mode, offset as libc::off_t, len as libc::off_t) })
+}
+
+/// The size of an ordinary page.
+pub fn page_size() -> usize {
+    // SAFETY: no pointer is passed.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+/// The machine's physical memory in bytes.
+pub fn total_memory() -> usize {
+    // SAFETY: no pointer is passed.
+    unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) as usize * page_size() }
+}
+
+/// The number of processors online.
+pub fn processors() -> usize {
+    // SAFETY: no pointer is passed.
+    unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN).max(1) as usize }
+}
+
+/// Milliseconds from a cheap monotonic clock that ticks every few of them.
+pub fn coarse_millis() -> u64 {
+    let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: `now` is writable.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &mut now) };
+    now.tv_sec as u64 * 1000 + now.tv_nsec as u64 / 1_000_000
+}
+
+/// The kernel's number for the calling thread.
+pub fn thread_id() -> u32 {
+    // SAFETY: no pointer is passed.
+    unsafe { libc::syscall(libc::SYS_gettid) as u32 }
+}
+
+fn membarrier(command: c_int) -> bool {
+    // SAFETY: no pointer is passed.
+    unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) == 0 }
+}
+
+/// Prepares [`fence_all_threads`], and says whether it will work.
+pub fn enable_process_fence() -> bool {
+    membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED) && fence_all_threads()
+}
+
+/// Makes every running thread of this process pass a full memory fence.
+pub fn fence_all_threads() -> bool {
+    membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED)
+}
+
+/// Registers handlers that run around every `fork`.
+pub fn at_fork(before: extern "C" fn(), parent: extern "C" fn(), child: extern "C" fn()) {
+    // SAFETY: the handlers are safe functions.
+    unsafe { libc::pthread_atfork(Some(before), Some(parent), Some(child)) };
+}
+
+/// A function that runs when a thread exits, after Rust's own thread-local destructors.
+#[derive(Clone, Copy)]
+pub struct ExitHook(libc::pthread_key_t);
+
+impl ExitHook {
+    /// Registers `hook`, which runs on each thread that called `arm`.
+    pub fn new(hook: extern "C" fn(*mut c_void)) -> Option<Self> {
+        let mut key = 0;
+        // SAFETY: `key` is writable.
+        (unsafe { libc::pthread_key_create(&mut key, Some(hook)) } == 0).then_some(Self(key))
+    }
+
+    /// Makes the hook run for the calling thread.
+    pub fn arm(self) -> bool {
+        // SAFETY: the key is never deleted, and the value is never read through.
+        unsafe { libc::pthread_setspecific(self.0, ptr::dangling()) == 0 }
+    }
+}
