@@ -194,6 +194,9 @@ macro_rules! settings {
         }
 
         impl $builder {
+            #[doc(hidden)]
+            pub const KEYS: &[&str] = &[$(stringify!($key)),+];
+
             $(
                 $(#[$doc])*
                 #[must_use]

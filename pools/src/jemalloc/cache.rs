@@ -1,0 +1,193 @@
+//! A thread's cache: one stack of free blocks for each class.
+
+use super::classes::{CLASSES, block_size};
+use super::slab::{FREE, LIVE, Loose};
+use crate::meta::Mapping;
+use crate::sync::{Gate, Inside};
+use std::mem::MaybeUninit;
+use std::num::NonZeroUsize;
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::{AtomicPtr, AtomicUsize};
+use umpool_providers::Result;
+
+const MAX_DEPTH: usize = 512;
+
+/// Blocks between a cache and an arena. A thread is never inside its cache and an arena's lock at once, so whoever
+/// waits for it to leave the cache never waits long.
+pub(super) struct Batch {
+    len: usize,
+    blocks: [MaybeUninit<Loose>; MAX_DEPTH],
+}
+
+impl Batch {
+    #[inline(always)]
+    pub(super) fn new() -> Self {
+        Self { len: 0, blocks: [const { MaybeUninit::uninit() }; _] }
+    }
+
+    #[inline(always)]
+    pub(super) fn push(&mut self, block: Loose) {
+        self.blocks[self.len].write(block);
+        self.len += 1;
+    }
+
+    #[inline(always)]
+    pub(super) fn blocks(&self) -> &[Loose] {
+        // SAFETY: the first `len` have been written.
+        unsafe { std::slice::from_raw_parts(self.blocks.as_ptr().cast(), self.len) }
+    }
+}
+
+/// The blocks from `bottom` up to `top` are cached. All three are null in a bin that caches nothing.
+#[repr(C, align(32))]
+struct Bin {
+    /// Atomic only so that statistics can read it.
+    top: AtomicPtr<Loose>,
+    bottom: *mut Loose,
+    end: *mut Loose,
+}
+
+impl Bin {
+    fn len(&self) -> usize {
+        (self.top.load(Relaxed).addr() - self.bottom.addr()) / size_of::<Loose>()
+    }
+
+    fn depth(&self) -> usize {
+        (self.end.addr() - self.bottom.addr()) / size_of::<Loose>()
+    }
+}
+
+#[repr(C)]
+pub(super) struct Cache {
+    /// One for each value of a class byte, so that indexing needs no check. Only the first few are ever touched.
+    bins: [Bin; 256],
+    pub gate: Gate,
+    pub arena: AtomicUsize,
+}
+
+/// Owns a cache, whose stacks follow it in one mapping.
+pub(super) struct CacheBox(Mapping);
+
+impl CacheBox {
+    /// Each class gets an equal share of `bytes`.
+    pub(super) fn new(bytes: usize) -> Result<Self> {
+        let depth = |class| (bytes / CLASSES / block_size(class)).min(MAX_DEPTH);
+        let mapping = Mapping::new(size_of::<Cache>() + (0..CLASSES).map(depth).sum::<usize>() * size_of::<Loose>())?;
+        let cache = mapping.start::<Cache>().as_ptr();
+        // SAFETY: the mapping has room for the cache and every stack, and zeros are valid for the other fields.
+        unsafe {
+            let mut bottom = cache.add(1).cast::<Loose>();
+            for class in 0..CLASSES {
+                let end = bottom.add(depth(class));
+                (*cache).bins[class] = Bin { top: AtomicPtr::new(bottom), bottom, end };
+                bottom = end;
+            }
+            (*cache).gate = Gate::new();
+        }
+        Ok(Self(mapping))
+    }
+
+    pub(super) fn as_ptr(&self) -> NonNull<Cache> {
+        self.0.start()
+    }
+}
+
+impl std::ops::Deref for CacheBox {
+    type Target = Cache;
+
+    fn deref(&self) -> &Cache {
+        // SAFETY: `new` made a cache there.
+        unsafe { self.as_ptr().as_ref() }
+    }
+}
+
+impl Cache {
+    #[inline(always)]
+    fn bin(&self, class: usize) -> &Bin {
+        &self.bins[class as u8 as usize]
+    }
+
+    /// Gives a cached block to the caller.
+    #[inline(always)]
+    pub(super) fn pop(&self, _: &Inside<'_>, class: usize) -> Option<NonZeroUsize> {
+        let bin = self.bin(class);
+        let top = bin.top.load(Relaxed);
+        if top == bin.bottom {
+            return None;
+        }
+        // SAFETY: the owner is inside, the stack is not empty, and no block has address 0.
+        unsafe {
+            let block = top.sub(1).read();
+            bin.top.store(top.sub(1), Relaxed);
+            block.state().store(LIVE, Relaxed);
+            Some(NonZeroUsize::new_unchecked(block.address))
+        }
+    }
+
+    /// Takes a block, if there is room.
+    #[inline(always)]
+    pub(super) fn push(&self, _: &Inside<'_>, class: usize, block: Loose) -> bool {
+        let bin = self.bin(class);
+        let top = bin.top.load(Relaxed);
+        if top == bin.end {
+            return false;
+        }
+        block.state().store(FREE, Relaxed);
+        // SAFETY: the owner is inside, and the stack has room. `top` moves last, in case a fork cuts this short.
+        unsafe {
+            top.write(block);
+            bin.top.store(top.add(1), Release);
+        }
+        true
+    }
+
+    /// How many blocks move between a bin and an arena at a time.
+    pub(super) fn batch_size(&self, class: usize) -> usize {
+        self.bin(class).depth().div_ceil(2)
+    }
+
+    /// Adds all of `blocks`, so that the first is used first, or none.
+    #[inline]
+    pub(super) fn fill(&self, _: &Inside<'_>, class: usize, blocks: &[Loose]) -> bool {
+        let bin = self.bin(class);
+        let fits = bin.len() + blocks.len() <= bin.depth();
+        if fits {
+            let top = bin.top.load(Relaxed);
+            // SAFETY: the owner is inside, and the stack has room for all of them.
+            unsafe {
+                blocks.iter().rev().enumerate().for_each(|(index, &block)| top.add(index).write(block));
+                bin.top.store(top.add(blocks.len()), Release);
+            }
+        }
+        fits
+    }
+
+    /// Moves up to `count` of the oldest blocks into an empty batch.
+    ///
+    /// # Safety
+    /// The caller is inside the gate, or is the visitor that has closed it and waited.
+    #[inline]
+    pub(super) unsafe fn spill(&self, class: usize, count: usize, batch: &mut Batch) {
+        let bin = self.bin(class);
+        let (len, count) = (bin.len(), count.min(bin.len()));
+        if count > 0 {
+            // The stack reads as empty meanwhile, so a fork may lose these blocks but never doubles one.
+            bin.top.store(bin.bottom, Relaxed);
+            std::sync::atomic::fence(Release);
+            // SAFETY: nobody else touches the stack, and a batch holds as many blocks as any stack.
+            unsafe {
+                bin.bottom.copy_to_nonoverlapping(batch.blocks.as_mut_ptr().cast(), count);
+                bin.bottom.copy_from(bin.bottom.add(count), len - count);
+                bin.top.store(bin.bottom.add(len - count), Release);
+            }
+            batch.len = count;
+        }
+    }
+
+    /// The bytes and number of cached blocks.
+    pub(super) fn cached(&self) -> (usize, usize) {
+        let lens = self.bins[..CLASSES].iter().map(Bin::len).enumerate();
+        lens.fold((0, 0), |(bytes, blocks), (class, len)| (bytes + len * block_size(class), blocks + len))
+    }
+}

@@ -1,0 +1,187 @@
+//! Extents: runs of granules, cut from chunks and merged again when free. Each one in use is a slab or a large block.
+
+use super::Map;
+use super::classes::{CLASSES, GRANULE, LARGE, block_size, blocks_per_slab};
+use super::slab::{FREE, List, Slab};
+use crate::Block;
+use crate::fit::{Fit, NodeId, Tag};
+use crate::meta::{Mapping, MetaVec};
+use crate::source::{Chunk, Source, persist, pointer};
+use std::sync::atomic::Ordering::Relaxed;
+use umpool_providers::{ErrorKind, Result, sys::HUGE_PAGE};
+
+const RECORDS_PER_MAPPING: usize = 1 << 20;
+
+#[derive(Clone, Copy, Default)]
+struct Idle {
+    since_ms: u64,
+    /// Whether it has been used since it was new or purged.
+    is_dirty: bool,
+}
+
+impl Tag for Idle {
+    fn merge(self, other: Self) -> Self {
+        Self { since_ms: self.since_ms.max(other.since_ms), is_dirty: self.is_dirty || other.is_dirty }
+    }
+}
+
+pub(super) struct Extents {
+    fit: Fit<Idle>,
+    chunks: MetaVec<Chunk>,
+    chunk_size: usize,
+    can_purge: bool,
+    spare_records: [List; CLASSES + 1],
+    record_mappings: MetaVec<Mapping>,
+    /// Bytes used in the last of those.
+    record_bytes: usize,
+    pub large_bytes: usize,
+    pub large_blocks: usize,
+}
+
+impl Extents {
+    pub(super) fn new(chunk_size: usize) -> Result<Self> {
+        Ok(Self {
+            fit: Fit::new(1)?,
+            chunks: MetaVec::new(),
+            chunk_size: chunk_size.next_multiple_of(GRANULE),
+            can_purge: true,
+            spare_records: [List::default(); _],
+            record_mappings: MetaVec::new(),
+            record_bytes: RECORDS_PER_MAPPING,
+            large_bytes: 0,
+            large_blocks: 0,
+        })
+    }
+
+    fn record(&mut self, class: usize) -> Result<Slab> {
+        if let Some(slab) = self.spare_records[class].pop() {
+            return Ok(slab);
+        }
+        let size = Slab::record_size(class);
+        if self.record_bytes + size > RECORDS_PER_MAPPING {
+            self.record_mappings.push(Mapping::new(RECORDS_PER_MAPPING)?)?;
+            self.record_bytes = 0;
+        }
+        let (start, offset) = (self.record_mappings[self.record_mappings.len() - 1].start::<u8>(), self.record_bytes);
+        self.record_bytes += size;
+        // SAFETY: these bytes lie in the mapping and were never handed out. Record sizes are multiples of 64.
+        Ok(unsafe { Slab::new(start.add(offset), class) })
+    }
+
+    /// Makes a slab of `size` bytes from a hole, if one fits.
+    pub(super) fn take(
+        &mut self,
+        map: &Map,
+        class: usize,
+        size: usize,
+        align: usize,
+        arena: usize,
+    ) -> Result<Option<Slab>> {
+        let quick = self.fit.find(0, size).filter(|_| align <= GRANULE).map(|hole| (hole, self.fit[hole].address));
+        let Some((hole, address)) = quick.or_else(|| self.fit.search(0, size, align)) else { return Ok(None) };
+        self.fit.prepare(2)?;
+        let slab = self.record(class)?;
+        slab.place(address, self.fit.take(hole, address, size));
+        map.range(address, mapped_size(class, size)).for_each(|granule| granule.set(slab, arena));
+        if class == LARGE {
+            self.large_bytes += size;
+            self.large_blocks += 1;
+        }
+        Ok(Some(slab))
+    }
+
+    pub(super) fn give(&mut self, map: &Map, slab: Slab, since_ms: u64) {
+        let (class, node) = (slab.class(), self.fit[slab.node()]);
+        map.range(node.address, mapped_size(class, node.size)).for_each(|granule| granule.clear());
+        if class == LARGE {
+            self.large_bytes -= node.size;
+            self.large_blocks -= 1;
+        }
+        self.fit.give(slab.node(), 0, Idle { since_ms, is_dirty: true });
+        self.spare_records[class].push(slab);
+    }
+
+    /// Adds a chunk that can hold `size` bytes. Chunks grow with the pool, so that few are needed and little is unused.
+    pub(super) fn grow(&mut self, source: &Source, map: &Map, size: usize, align: usize, now_ms: u64) -> Result<()> {
+        self.fit.prepare(1)?;
+        self.chunks.reserve(1)?;
+        let step = (source.held() / 4 + 1).next_multiple_of(HUGE_PAGE).min(self.chunk_size);
+        let chunk = source.take_between(size, step, align.max(GRANULE))?;
+        map.prepare(chunk.address, chunk.size).inspect_err(|_| persist(|| source.give(&chunk)))?;
+        self.fit.add(chunk.address, chunk.size / GRANULE * GRANULE, 0, Idle { since_ms: now_ms, is_dirty: false });
+        self.chunks.push(chunk)
+    }
+
+    /// While more than `keep` is held, returns whole chunks and then purges holes, if idle since `cutoff_ms` or before.
+    pub(super) fn release(&mut self, source: &Source, keep: usize, cutoff_ms: u64) -> Result<()> {
+        let is_due =
+            |fit: &Fit<Idle>, id: NodeId| fit[id].is_in(0) && fit[id].tag.since_ms <= cutoff_ms && source.held() > keep;
+        for id in self.fit.ids() {
+            let whole = |chunk: &Chunk| chunk.address == self.fit[id].address;
+            if is_due(&self.fit, id)
+                && self.fit[id].is_whole_region()
+                && let Some(index) = self.chunks.iter().position(whole)
+            {
+                source.give(&self.chunks[index])?;
+                self.chunks.swap_remove(index);
+                self.fit.remove(id);
+            }
+        }
+        for id in self.fit.ids() {
+            let hole = self.fit[id];
+            if self.can_purge && hole.tag.is_dirty && is_due(&self.fit, id) {
+                // SAFETY: a hole lies in one chunk, and nobody can take it while the lock is held.
+                match source.call(|| unsafe { source.provider.purge(pointer(hole.address), hole.size) }) {
+                    Err(error) if error.kind() == ErrorKind::Unsupported => self.can_purge = false,
+                    other => other?,
+                }
+                self.fit[id].tag.is_dirty = false;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn block_size(&self, slab: Slab) -> usize {
+        if slab.class() == LARGE { self.fit[slab.node()].size } else { block_size(slab.class()) }
+    }
+
+    fn block(&self, slab: Slab, index: usize) -> Option<Block> {
+        let size = self.block_size(slab);
+        (slab.state(index)?.load(Relaxed) != FREE).then(|| Block::new(slab.base.load(Relaxed) + index * size, size))
+    }
+
+    pub(super) fn block_at(&self, map: &Map, address: usize) -> Option<Block> {
+        let walk_back = || {
+            let chunk = self.chunks.iter().find(|chunk| Block::new(chunk.address, chunk.size).contains(address))?;
+            map.range(chunk.address, address - chunk.address + 1).rev().find_map(|granule| granule.slab())
+        };
+        let slab = map.get(address)?.slab().or_else(walk_back)?;
+        self.block(slab, (address - slab.base.load(Relaxed)) / self.block_size(slab))
+    }
+
+    pub(super) fn blocks(&self, map: &Map) -> Vec<Block> {
+        let slabs =
+            self.fit.ids().filter(|&id| self.fit.is_taken(id)).filter_map(|id| map.get(self.fit[id].address)?.slab());
+        slabs
+            .flat_map(|slab| (0..blocks_per_slab(slab.class())).filter_map(move |index| self.block(slab, index)))
+            .collect()
+    }
+
+    pub(super) fn largest_hole(&self) -> usize {
+        self.fit.largest(0)
+    }
+
+    pub(super) fn metadata_bytes(&self) -> usize {
+        self.fit.metadata_bytes() + self.record_mappings.len() * RECORDS_PER_MAPPING + self.record_bytes
+            - RECORDS_PER_MAPPING
+    }
+
+    pub(super) fn chunks(&self) -> &[Chunk] {
+        &self.chunks
+    }
+}
+
+/// A large block is entered only at its first granule, so that its cost does not grow with its size.
+fn mapped_size(class: usize, size: usize) -> usize {
+    if class == LARGE { 1 } else { size }
+}

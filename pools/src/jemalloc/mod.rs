@@ -1,0 +1,298 @@
+//! The `jemalloc` pool. Blocks pass through three tiers: a thread's cache, an arena's slabs, and the shared extents.
+//!
+//! It can be the global allocator, so nothing on the paths of `alloc`, `free` and `release` allocates.
+//! Locks are taken in the order caches, arena, extents.
+
+mod arena;
+mod cache;
+mod classes;
+mod extents;
+mod slab;
+mod threads;
+
+use crate::meta::MetaVec;
+use crate::page_map::PageMap;
+use crate::params::Values;
+use crate::pool::not_live;
+use crate::shell::Shell;
+use crate::source::{Source, persist};
+use crate::strategy::{Request, Strategy, Usage, last_byte};
+use crate::sync::Lock;
+use crate::{Block, PoolKind, Stats};
+use arena::Arena;
+use cache::{Batch, Cache};
+use classes::{GRANULE, GRANULE_SHIFT, LARGE};
+use extents::Extents;
+use slab::{FREE, Granule, LIVE, Loose, MARKED, Slab};
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use threads::Threads;
+pub(crate) use threads::{process_forked, thread_exits};
+use umpool_providers::{Error, ErrorKind, Result, sys};
+
+type Map = PageMap<Granule, GRANULE_SHIFT>;
+
+#[doc(hidden)]
+#[repr(C)]
+pub struct Jemalloc {
+    map: Map,
+    least_mask: usize,
+    decay_ms: u64,
+    next_decay_ms: AtomicU64,
+    arenas: MetaVec<Lock<Arena>>,
+    threads: Threads,
+    extents: Lock<Extents>,
+    source: Source,
+    /// Exiting threads reach the pool by its address.
+    _pinned: std::marker::PhantomPinned,
+}
+
+impl Jemalloc {
+    pub(crate) fn open(source: Source, values: &Values) -> Result<Arc<Shell<Self>>> {
+        let mut arenas = MetaVec::new();
+        let count = if values.arenas == 0 { sys::processors().min(1024) } else { values.arenas as usize };
+        (0..count).try_for_each(|_| arenas.push(Lock::new(Arena::new())))?;
+        let pool = Arc::new(Shell::new(Self {
+            map: Map::new()?,
+            least_mask: source.info.alignment - 1,
+            decay_ms: values.decay_ms.into(),
+            next_decay_ms: AtomicU64::new(0),
+            arenas,
+            threads: Threads::new(values.thread_cache),
+            extents: Lock::new(Extents::new(values.chunk_size)?),
+            source,
+            _pinned: std::marker::PhantomPinned,
+        }));
+        // SAFETY: the pool never leaves its `Arc`, and delists itself when it is dropped or abandoned.
+        unsafe { threads::enlist(pool.strategy()) }?;
+        Ok(pool)
+    }
+
+    /// The live block that starts at `address`.
+    #[inline(always)]
+    fn live_block(&self, address: usize) -> Option<(&Granule, Loose)> {
+        let granule = self.map.get(address)?;
+        granule.block(address).filter(|block| block.state().load(Relaxed) == LIVE).map(|block| (granule, block))
+    }
+
+    /// Takes a batch from the thread's arena, gives its first block to the caller, and caches the rest.
+    fn refill(&self, cache: Option<&Cache>, arena: usize, class: usize) -> Result<usize> {
+        let (mut batch, wanted) = (Batch::new(), cache.map_or(1, |cache| cache.batch_size(class).max(1)));
+        if self.arenas[arena].lock().take(class, wanted, |block| batch.push(block)) == 0 {
+            let slab = self.new_slab(arena, class, classes::slab_size(class), GRANULE)?;
+            let mut arena = self.arenas[arena].lock();
+            arena.adopt(slab);
+            arena.take(class, wanted, |block| batch.push(block));
+        }
+        let (first, rest) = (batch.blocks()[0], &batch.blocks()[1..]);
+        if !cache.is_some_and(|cache| cache.gate.enter().is_some_and(|inside| cache.fill(&inside, class, rest))) {
+            self.flush(rest);
+        }
+        first.state().store(LIVE, Relaxed);
+        Ok(first.address)
+    }
+
+    /// With no room for a slab: a block of any arena, or an extent of the block's own, which is smaller than a slab.
+    #[cold]
+    fn scrape(&self, error: Error, arena: usize, class: usize, request: Request) -> Result<usize> {
+        if error.kind() != ErrorKind::OutOfMemory {
+            return Err(error);
+        }
+        let mut found = None;
+        self.arenas.iter().any(|arena| arena.lock().take(class, 1, |block| found = Some(block)) > 0);
+        match found {
+            Some(block) => {
+                block.state().store(LIVE, Relaxed);
+                Ok(block.address)
+            }
+            None if classes::slab_size(class) > GRANULE => self.alloc_large(arena, request),
+            None => Err(error),
+        }
+    }
+
+    fn alloc_large(&self, arena: usize, request: Request) -> Result<usize> {
+        let slab = self.new_slab(arena, LARGE, request.size.next_multiple_of(GRANULE), request.align)?;
+        slab.state(0).into_iter().for_each(|state| state.store(LIVE, Relaxed));
+        Ok(slab.base.load(Relaxed))
+    }
+
+    /// Finds an extent, first among the holes, then among the arena's empty slabs, then in a new chunk.
+    fn new_slab(&self, arena: usize, class: usize, size: usize, align: usize) -> Result<Slab> {
+        if let Some(slab) = self.extents.lock().take(&self.map, class, size, align, arena)? {
+            return Ok(slab);
+        }
+        self.shed(arena, u64::MAX);
+        let mut extents = self.extents.lock();
+        loop {
+            if let Some(slab) = extents.take(&self.map, class, size, align, arena)? {
+                return Ok(slab);
+            }
+            extents.grow(&self.source, &self.map, size, align, sys::coarse_millis())?;
+        }
+    }
+
+    /// Returns blocks to their slabs, taking each arena's lock once for each run of its blocks.
+    fn flush(&self, mut blocks: &[Loose]) {
+        let now_ms = if blocks.is_empty() { return } else { sys::coarse_millis() };
+        let granule_of = |blocks: &[Loose]| self.map.get(blocks.first()?.address);
+        while let Some(index) = granule_of(blocks).map(Granule::arena) {
+            let mut arena = self.arenas[index].lock();
+            while let Some(granule) = granule_of(blocks).filter(|granule| granule.arena() == index) {
+                let slab = granule.slab().filter(|slab| slab.class() != LARGE);
+                // Only racing frees can leave a block that no slab wants.
+                blocks = &blocks[slab.map_or(0, |slab| arena.put(slab, blocks, now_ms)).max(1)..];
+            }
+        }
+    }
+
+    /// Turns an arena's slabs that have been empty since `cutoff_ms` back into holes.
+    fn shed(&self, arena: usize, cutoff_ms: u64) {
+        let mut arena = self.arenas[arena].lock();
+        if arena.has_empty_slabs() {
+            let mut extents = self.extents.lock();
+            arena.shed(cutoff_ms, |slab| extents.give(&self.map, slab, slab.emptied_ms.load(Relaxed)));
+        }
+    }
+
+    fn release_idle(&self, keep: usize, cutoff_ms: u64) -> Result<()> {
+        (0..self.arenas.len()).for_each(|arena| self.shed(arena, cutoff_ms));
+        self.extents.lock().release(&self.source, keep, cutoff_ms)
+    }
+
+    /// There is no background thread: slow paths look at the clock, and one of them does the work.
+    #[inline]
+    fn decay(&self, now_ms: u64) {
+        let due_ms = self.next_decay_ms.load(Relaxed);
+        let claim =
+            || self.next_decay_ms.compare_exchange(due_ms, now_ms + self.decay_ms / 4, Relaxed, Relaxed).is_ok();
+        if now_ms >= due_ms && now_ms >= self.decay_ms && claim() {
+            // What the provider fails to take stays, for the next round.
+            let _ = self.release_idle(0, now_ms - self.decay_ms);
+        }
+    }
+
+    fn free_large(&self, granule: &Granule, address: usize, now_ms: u64) -> Result<()> {
+        let mut extents = self.extents.lock();
+        let (_, block) = self.live_block(address).ok_or_else(|| not_live(address))?;
+        let slab = granule.slab().filter(|slab| slab.class() == LARGE).ok_or_else(|| not_live(address))?;
+        block.state().store(FREE, Relaxed);
+        extents.give(&self.map, slab, now_ms);
+        Ok(())
+    }
+
+    /// Caches the block, making room if need be. Gives `false` if its class is not cached or the gate is closed.
+    fn cache_block(&self, class: usize, block: Loose, spilled: &mut Batch) -> bool {
+        let Some(cache) = self.threads.mine(self.arenas.len()) else { return false };
+        let Some(inside) = cache.gate.enter() else { return false };
+        cache.push(&inside, class, block) || {
+            // SAFETY: this thread is inside the gate.
+            unsafe { cache.spill(class, cache.batch_size(class), spilled) };
+            cache.push(&inside, class, block)
+        }
+    }
+}
+
+impl Strategy for Jemalloc {
+    const KIND: PoolKind = PoolKind::Jemalloc;
+
+    #[inline(always)]
+    fn source(&self) -> &Source {
+        &self.source
+    }
+
+    #[inline(always)]
+    fn take(&self, size: usize, align: usize) -> Option<NonZeroUsize> {
+        let class = classes::tabled_class(last_byte(size, align, self.least_mask)?)?;
+        let cache = self.threads.at_home()?;
+        cache.pop(&cache.gate.enter_quickly()?, class)
+    }
+
+    #[inline(always)]
+    fn put(&self, address: usize) -> bool {
+        let Some(cache) = self.threads.at_home() else { return false };
+        let Some((granule, block)) = self.live_block(address) else { return false };
+        cache.gate.enter_quickly().is_some_and(|inside| cache.push(&inside, granule.class(), block))
+    }
+
+    fn alloc(&self, request: Request) -> Result<usize> {
+        let cache = self.threads.mine(self.arenas.len());
+        let arena = cache.map_or(0, |cache| cache.arena.load(Relaxed));
+        let Some(class) = classes::class_of(request.last_byte()).filter(|_| request.align <= GRANULE) else {
+            return self.alloc_large(arena, request);
+        };
+        if let Some(address) = cache.and_then(|cache| cache.pop(&cache.gate.enter()?, class)) {
+            return Ok(address.get());
+        }
+        let address = self.refill(cache, arena, class).or_else(|error| self.scrape(error, arena, class, request))?;
+        self.decay(sys::coarse_millis());
+        Ok(address)
+    }
+
+    fn free(&self, address: usize) -> Result<()> {
+        let (granule, block) = self.live_block(address).ok_or_else(|| not_live(address))?;
+        let mut batch = Batch::new();
+        if granule.class() == LARGE {
+            let now_ms = sys::coarse_millis();
+            return self.free_large(granule, address, now_ms).map(|()| self.decay(now_ms));
+        } else if !self.cache_block(granule.class(), block, &mut batch) {
+            block.state().store(FREE, Relaxed);
+            batch.push(block);
+        }
+        if !batch.blocks().is_empty() {
+            self.flush(batch.blocks());
+            self.decay(sys::coarse_millis());
+        }
+        Ok(())
+    }
+
+    fn mark(&self, address: usize, marked: bool) -> Result<usize> {
+        let (extents, (from, to)) = (self.extents.lock(), if marked { (LIVE, MARKED) } else { (MARKED, LIVE) });
+        let granule = self.map.get(address).ok_or_else(|| not_live(address))?;
+        let changed =
+            granule.block(address).filter(|block| block.state().compare_exchange(from, to, Relaxed, Relaxed).is_ok());
+        changed.and(granule.slab()).map(|slab| extents.block_size(slab)).ok_or_else(|| not_live(address))
+    }
+
+    fn block_at(&self, address: usize) -> Option<Block> {
+        // A foreign pointer usually ends here, without the lock.
+        self.map.get(address)?;
+        self.extents.lock().block_at(&self.map, address)
+    }
+
+    fn blocks(&self) -> Vec<Block> {
+        self.extents.lock().blocks(&self.map)
+    }
+
+    fn release(&self, keep: usize) -> Result<()> {
+        self.drain_caches();
+        self.release_idle(keep, u64::MAX)
+    }
+
+    fn usage(&self) -> Usage {
+        let out = self.arenas.iter().map(|arena| arena.lock().out()).fold((0, 0), |a, b| (a.0 + b.0, a.1 + b.1));
+        let (cached, extents) = (self.threads.cached(), self.extents.lock());
+        Usage {
+            live_bytes: usize::saturating_sub(out.0, cached.0) + extents.large_bytes,
+            live_blocks: usize::saturating_sub(out.1, cached.1) + extents.large_blocks,
+            largest_free_bytes: extents.largest_hole(),
+        }
+    }
+
+    fn describe(&self, stats: &mut Stats) {
+        let cached = self.threads.cached().0;
+        let metadata = self.extents.lock().metadata_bytes();
+        stats.details.extend([("thread_cache_bytes", cached as u64), ("metadata_bytes", metadata as u64)]);
+    }
+
+    fn abandon(&self) {
+        threads::delist(self);
+    }
+}
+
+impl Drop for Jemalloc {
+    fn drop(&mut self) {
+        threads::delist(self);
+        self.extents.get_mut().chunks().iter().for_each(|chunk| persist(|| self.source.give(chunk)));
+    }
+}

@@ -1,0 +1,38 @@
+//! Pools cut a provider's memory into blocks. They never read or write that memory.
+//!
+//! This is the middle layer of umpool. Depend on the `umpool` crate, which re-exports it.
+
+mod disjoint;
+mod fit;
+mod jemalloc;
+mod limit;
+mod meta;
+mod page_map;
+mod params;
+mod pool;
+mod proxy;
+mod registry;
+mod scope;
+mod shell;
+mod source;
+mod stats;
+mod strategy;
+mod stream;
+mod sync;
+
+pub use disjoint::SharedLimit;
+pub use limit::Limit;
+pub use params::{PoolKind, PoolParams};
+pub use pool::{Block, OutOfMemoryHandler, Pool};
+pub use registry::{free, lookup, register};
+pub use scope::Scope;
+pub use stats::{BucketStats, Stats};
+
+/// The types behind `dyn Pool`, for bindings that inline a fast path. Not part of the stable interface.
+#[doc(hidden)]
+#[allow(missing_docs)]
+pub mod concrete {
+    pub type JemallocPool = crate::shell::Shell<crate::jemalloc::Jemalloc>;
+    pub type DisjointPool = crate::shell::Shell<crate::disjoint::Disjoint>;
+    pub type StreamPool = crate::shell::Shell<crate::stream::StreamOrdered>;
+}

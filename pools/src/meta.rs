@@ -1,0 +1,122 @@
+//! Memory for metadata, straight from the OS, so that a pool can serve as the global allocator.
+
+use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
+use umpool_providers::{Error, Result, sys};
+
+/// A vector whose growth can fail.
+pub(crate) struct MetaVec<T> {
+    items: NonNull<T>,
+    len: usize,
+    bytes: usize,
+}
+
+// SAFETY: the vector owns its items.
+unsafe impl<T: Send> Send for MetaVec<T> {}
+// SAFETY: a shared vector gives only shared items.
+unsafe impl<T: Sync> Sync for MetaVec<T> {}
+
+impl<T> MetaVec<T> {
+    pub(crate) const fn new() -> Self {
+        Self { items: NonNull::dangling(), len: 0, bytes: 0 }
+    }
+
+    /// Makes sure that the next `more` pushes succeed.
+    pub(crate) fn reserve(&mut self, more: usize) -> Result<()> {
+        let needed = (self.len + more).checked_mul(size_of::<T>()).ok_or_else(Error::too_large)?;
+        if needed > self.bytes {
+            let bytes = needed.max(self.bytes * 2).next_multiple_of(sys::page_size());
+            self.items = match self.bytes {
+                0 => sys::map(bytes, align_of::<T>())?,
+                // SAFETY: the mapping is ours, and `&mut self` shows that no item is borrowed.
+                old => unsafe { sys::remap(self.items.cast(), old, bytes) }?,
+            }
+            .cast();
+            self.bytes = bytes;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn push(&mut self, item: T) -> Result<()> {
+        self.reserve(1)?;
+        // SAFETY: there is room for one more item.
+        unsafe { self.items.add(self.len).write(item) };
+        self.len += 1;
+        Ok(())
+    }
+
+    /// Removes an item and puts the last one in its place.
+    pub(crate) fn swap_remove(&mut self, index: usize) -> T {
+        let last = self.len - 1;
+        self.swap(index, last);
+        self.len = last;
+        // SAFETY: the item is initialised, and no longer counted.
+        unsafe { self.items.add(last).read() }
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.len * size_of::<T>()
+    }
+}
+
+impl<T> Deref for MetaVec<T> {
+    type Target = [T];
+
+    #[inline(always)]
+    fn deref(&self) -> &[T] {
+        // SAFETY: the first `len` items are initialised.
+        unsafe { NonNull::slice_from_raw_parts(self.items, self.len).as_ref() }
+    }
+}
+
+impl<T> DerefMut for MetaVec<T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut [T] {
+        // SAFETY: the first `len` items are initialised.
+        unsafe { NonNull::slice_from_raw_parts(self.items, self.len).as_mut() }
+    }
+}
+
+impl<T> Drop for MetaVec<T> {
+    fn drop(&mut self) {
+        // SAFETY: the items and the mapping are ours, and are not used again.
+        unsafe {
+            std::ptr::drop_in_place::<[T]>(&mut **self);
+            if self.bytes > 0 {
+                let _ = sys::unmap(self.items.cast(), self.bytes);
+            }
+        }
+    }
+}
+
+/// Zeroed memory that never moves.
+pub(crate) struct Mapping {
+    start: NonNull<u8>,
+    bytes: usize,
+}
+
+// SAFETY: it only owns addresses; whoever reads through them answers for that.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    pub(crate) fn new(bytes: usize) -> Result<Self> {
+        let start = sys::map(bytes, 1)?;
+        // Metadata is touched sparsely, so one huge page would multiply what is resident.
+        sys::advise_huge(start, bytes, false);
+        Ok(Self { start, bytes })
+    }
+
+    #[inline(always)]
+    pub(crate) fn start<T>(&self) -> NonNull<T> {
+        self.start.cast()
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and its owner keeps no pointer into it past this point.
+        let _ = unsafe { sys::unmap(self.start, self.bytes) };
+    }
+}

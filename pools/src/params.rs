@@ -1,0 +1,158 @@
+//! `PoolParams`, the one road to a built-in pool.
+
+use crate::shell::Shell;
+use crate::source::Source;
+use crate::strategy::MAX_SIZE;
+use crate::{Limit, Pool, SharedLimit, disjoint, jemalloc, proxy, stream};
+use std::sync::Arc;
+use umpool_providers::settings::{Plain, Size};
+use umpool_providers::{Error, MemoryKind, Provider, Result, choices, settings};
+
+choices! {
+    /// The built-in pools.
+    pub enum PoolKind {
+        /// Size classes and thread caches, for many small blocks and many threads.
+        Jemalloc = "jemalloc",
+        /// Buckets of slabs, with the parameters of UMF's disjoint pool.
+        Disjoint = "disjoint",
+        /// Every call goes to the provider.
+        Proxy = "proxy",
+        /// Stream-ordered good fit with page stitching, for GPU tensors and buffers.
+        Stream = "stream",
+    }
+}
+
+impl PoolKind {
+    /// The kind that suits this memory best: `Stream` on a device, and `Jemalloc` elsewhere.
+    pub fn default_for(memory: MemoryKind) -> Self {
+        if memory == MemoryKind::Device { Self::Stream } else { Self::Jemalloc }
+    }
+}
+
+/// Describes a pool. A setting that does not apply to the kind is an error.
+///
+/// ```
+/// # use umpool_pools::{Limit, PoolKind, PoolParams};
+/// # use umpool_providers::{ProviderKind, ProviderParams};
+/// let device = ProviderParams::new(ProviderKind::Sim).size(10 << 30).build()?;
+/// let pool = PoolParams::new(PoolKind::Stream).limit(Limit::Percent(90.0)).build(device)?;
+/// assert_eq!(pool.stats().limit_bytes, Some(9 << 30));
+/// # Ok::<(), umpool_providers::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct PoolParams {
+    kind: PoolKind,
+    values: Values,
+    shared_limit: Option<SharedLimit>,
+}
+
+settings! {
+    PoolParams(PoolKind) {
+        /// The most bytes to hold from the provider; none by default.
+        limit: Limit as Limit = Limit::None, for Jemalloc | Disjoint | Proxy | Stream;
+        /// The largest step by which a pool grows when it grows by chunks; 64 MiB by default.
+        chunk_size: usize as Size = 64 << 20, for Jemalloc | Stream;
+        /// How many arenas threads are spread over; 0, the default, is one for each processor.
+        arenas: u32 as Plain = 0, for Jemalloc;
+        /// The most bytes that each thread caches; 8 MiB by default.
+        thread_cache: usize as Size = 8 << 20, for Jemalloc;
+        /// How long memory stays unused before it is given back; 10,000 by default.
+        decay_ms: u32 as Plain = 10_000, for Jemalloc;
+        /// The least size of a slab, rounded up to 4 KiB; 64 KiB by default.
+        slab_min_size: usize as Size = 64 << 10, for Disjoint;
+        /// Larger blocks go straight to the provider; 2 MiB by default.
+        max_poolable_size: usize as Size = 2 << 20, for Disjoint;
+        /// Empty slabs kept by each bucket; 4 by default. Buckets up to half a slab keep at most one.
+        capacity: u32 as Plain = 4, for Disjoint;
+        /// The smallest bucket, a power of two; 64 by default.
+        min_bucket_size: usize as Size = 64, for Disjoint;
+        /// Whether to use the provider's pages, if it has them, instead of chunks. On by default.
+        pages: bool as Plain = true, for Stream;
+        /// The size of each page; 0, the default, lets it grow with the pool.
+        page_size: usize as Size = 0, for Stream;
+        /// Whether to map scattered free pages side by side instead of growing. On by default.
+        stitch: bool as Plain = true, for Stream;
+        /// The most stitched views to keep mapped; 1,024 by default.
+        max_views: u32 as Plain = 1024, for Stream;
+        /// Whether a stream waits, on the device, for a block that another has freed, instead of growing the pool.
+        /// On by default. Turn it off if kernels on different streams wait for each other.
+        cross_stream_wait: bool as Plain = true, for Stream;
+    }
+}
+
+impl PoolParams {
+    /// A pool of this kind with every setting at its default.
+    pub fn new(kind: PoolKind) -> Self {
+        Self { kind, values: Values::default(), shared_limit: None }
+    }
+
+    /// Counts the empty slabs that this `disjoint` pool keeps against a cap that it shares with others.
+    #[must_use]
+    pub fn shared_limit(mut self, limit: SharedLimit) -> Self {
+        self.shared_limit = Some(limit);
+        self
+    }
+
+    /// The kind given to `new`.
+    pub fn kind(&self) -> PoolKind {
+        self.kind
+    }
+
+    /// Checks the settings without touching a provider.
+    pub fn validate(&self) -> Result<()> {
+        self.check_keys()?;
+        let values = &self.values;
+        values.limit.validate()?;
+        let is_page = |size: usize| size.is_power_of_two() && (2 << 20..=1 << 30).contains(&size);
+        let rules = [
+            (
+                "shared_limit",
+                self.shared_limit.is_none() || self.kind == PoolKind::Disjoint,
+                "is only for kind disjoint",
+            ),
+            ("chunk_size", (64 << 10..=1 << 40).contains(&values.chunk_size), "must be from 64KiB to 1TiB"),
+            ("arenas", values.arenas <= 1024, "must be at most 1024"),
+            ("thread_cache", values.thread_cache <= 1 << 30, "must be at most 1GiB"),
+            ("slab_min_size", (1..=1 << 30).contains(&values.slab_min_size), "must be from 1 to 1GiB"),
+            ("max_poolable_size", values.max_poolable_size <= MAX_SIZE, "must be at most 128TiB"),
+            ("min_bucket_size", values.min_bucket_size.is_power_of_two(), "must be a power of two"),
+            ("min_bucket_size", values.min_bucket_size <= 1 << 30, "must be at most 1GiB"),
+            (
+                "page_size",
+                values.page_size == 0 || is_page(values.page_size),
+                "must be 0, or a power of two from 2MiB to 1GiB",
+            ),
+            ("page_size", values.page_size == 0 || values.pages, "needs pages = true"),
+            ("max_views", values.max_views <= 65536, "must be at most 65536"),
+        ];
+        rules.into_iter().find(|(_, holds, _)| !holds).map_or(Ok(()), |(key, _, why)| Err(Error::setting(key, why)))
+    }
+
+    /// Opens the pool. It takes no memory yet.
+    pub fn build(&self, provider: Arc<dyn Provider>) -> Result<Arc<dyn Pool>> {
+        let source = self.source(provider)?;
+        let pool: Arc<dyn Pool> = match self.kind {
+            PoolKind::Jemalloc => jemalloc::Jemalloc::open(source, &self.values)?,
+            PoolKind::Disjoint => {
+                Arc::new(Shell::new(disjoint::Disjoint::new(source, &self.values, &self.shared_limit)?))
+            }
+            PoolKind::Proxy => Arc::new(Shell::new(proxy::Proxy::new(source))),
+            PoolKind::Stream => Arc::new(Shell::new(stream::StreamOrdered::new(source, &self.values)?)),
+        };
+        crate::register(&pool);
+        log::debug!("opened a {pool:?}");
+        Ok(pool)
+    }
+
+    /// Opens a `jemalloc` pool that logs nothing and that `lookup` does not know: the global allocator's.
+    #[doc(hidden)]
+    pub fn build_private(&self, provider: Arc<dyn Provider>) -> Result<Arc<crate::concrete::JemallocPool>> {
+        jemalloc::Jemalloc::open(self.source(provider)?, &self.values)
+    }
+
+    fn source(&self, provider: Arc<dyn Provider>) -> Result<Source> {
+        self.validate()?;
+        let limit = self.values.limit.bytes(provider.info())?;
+        Source::new(provider, limit)
+    }
+}

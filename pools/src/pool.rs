@@ -1,0 +1,221 @@
+//! The `Pool` trait.
+
+use crate::{Scope, Stats};
+use std::{any::Any, ptr::NonNull, sync::Arc};
+use umpool_providers::{Error, Keep, OutOfMemory, Provider, Result, Stream};
+
+/// A live block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub struct Block {
+    /// The address of its first byte.
+    pub address: usize,
+    /// Its usable size, which may be more than was asked for.
+    pub size: usize,
+}
+
+impl Block {
+    /// A block at `address`.
+    pub fn new(address: usize, size: usize) -> Self {
+        Self { address, size }
+    }
+
+    /// Whether `address` lies inside it.
+    pub fn contains(&self, address: usize) -> bool {
+        address.wrapping_sub(self.address) < self.size
+    }
+}
+
+/// Runs, with no lock held, when a pool is about to report that it is out of memory.
+pub type OutOfMemoryHandler = Arc<dyn Fn(&OutOfMemory) + Send + Sync>;
+
+pub(crate) fn not_live(address: usize) -> Error {
+    Error::pointer(address, "is not the start of a live block of this pool: it is freed, interior or foreign")
+}
+
+fn lacks<T>() -> Result<T> {
+    Err(Error::unsupported("this pool does not have that ability"))
+}
+
+/// Hands out one provider's memory in blocks. A pool of your own needs only the first six methods.
+///
+/// ```
+/// # use umpool_pools::{PoolKind, PoolParams};
+/// # use umpool_providers::{ProviderKind, ProviderParams};
+/// let pool = PoolParams::new(PoolKind::Jemalloc).build(ProviderParams::new(ProviderKind::Os).build()?)?;
+/// let block = pool.alloc(100, 64)?;
+/// assert!(pool.usable_size(block)? >= 100);
+/// // SAFETY: the block is ours, and nothing uses it.
+/// unsafe { pool.free(block) }?;
+/// assert_eq!(pool.stats().live_bytes, 0);
+/// # Ok::<(), umpool_providers::Error>(())
+/// ```
+///
+/// # Safety
+///
+/// A block is memory of `provider()`, sized and aligned as asked. It overlaps no other live block, and stays valid
+/// until it is freed or the pool is dropped. A block from `alloc` has no device work pending on it.
+pub unsafe trait Pool: Any + Send + Sync {
+    /// The pool's kind, as in a config file.
+    fn kind(&self) -> &'static str;
+
+    /// Where its memory comes from.
+    fn provider(&self) -> &Arc<dyn Provider>;
+
+    /// Takes a block. `align` is a power of two, or 0 for the provider's default. Size 0 gives a distinct block.
+    fn alloc(&self, size: usize, align: usize) -> Result<NonNull<u8>>;
+
+    /// Returns a block. A double, interior or foreign free is an error and changes nothing.
+    ///
+    /// # Safety
+    /// If `ptr` starts a live block, the caller owns it, stops using it, and has no device work pending on it.
+    unsafe fn free(&self, ptr: NonNull<u8>) -> Result<()>;
+
+    /// The live block that holds `address`.
+    fn block_at(&self, address: usize) -> Option<Block>;
+
+    /// The pool's statistics.
+    fn stats(&self) -> Stats;
+
+    /// Every live block, in address order. Empty if the pool cannot list them.
+    fn live_blocks(&self) -> Vec<Block> {
+        Vec::new()
+    }
+
+    /// The usable size of the block that starts at `ptr`.
+    fn usable_size(&self, ptr: NonNull<u8>) -> Result<usize> {
+        let address = ptr.addr().get();
+        let block = self.block_at(address).filter(|block| block.address == address);
+        block.map(|block| block.size).ok_or_else(|| not_live(address))
+    }
+
+    /// Takes a block for `count` items of `size` bytes, all zero.
+    fn alloc_zeroed(&self, count: usize, size: usize, align: usize) -> Result<NonNull<u8>> {
+        let size = count.checked_mul(size).ok_or_else(Error::too_large)?;
+        let block = self.alloc(size, align)?;
+        // SAFETY: the block is new, and nobody else has it.
+        unsafe { self.provider().fill(block, 0, size).inspect_err(|_| drop(self.free(block))) }?;
+        Ok(block)
+    }
+
+    /// Resizes a block, keeping its contents. It may move. After an error the old block is still live.
+    ///
+    /// # Safety
+    /// As for `free`.
+    unsafe fn realloc(&self, ptr: NonNull<u8>, size: usize, align: usize) -> Result<NonNull<u8>> {
+        let usable = self.usable_size(ptr)?;
+        let is_aligned = align == 0 || align.is_power_of_two() && ptr.addr().get().is_multiple_of(align);
+        if is_aligned && size <= usable && size >= usable / 2 {
+            return Ok(ptr);
+        }
+        let moved = self.alloc(size, align)?;
+        // SAFETY: both blocks are the caller's, and each has at least that many bytes.
+        unsafe {
+            let copied = self.provider().copy(moved, ptr, size.min(usable));
+            copied.and_then(|()| self.free(ptr)).inspect_err(|_| drop(self.free(moved)))?;
+        }
+        Ok(moved)
+    }
+
+    /// Gives cached memory back until at most `keep_bytes` are held, or none is left to give.
+    /// It waits for device work on freed blocks.
+    fn trim(&self, _keep_bytes: usize) -> Result<()> {
+        Ok(())
+    }
+
+    /// Changes the limit on bytes held, and trims to it. Live blocks stay.
+    fn set_limit(&self, _limit_bytes: Option<usize>) -> Result<()> {
+        lacks()
+    }
+
+    /// Makes the peaks in `stats` start again from the present values.
+    fn reset_peaks(&self) {}
+
+    /// Adds a handler that runs before an out-of-memory error. It may free blocks: the request is then tried again.
+    fn on_out_of_memory(&self, _handler: OutOfMemoryHandler) -> Result<()> {
+        lacks()
+    }
+
+    /// Takes a block for work queued on `stream` from now on. Any other use must be ordered after this point.
+    ///
+    /// # Safety
+    /// The stream is alive, and belongs to the provider's driver.
+    unsafe fn alloc_async(&self, size: usize, align: usize, stream: Stream) -> Result<NonNull<u8>> {
+        // SAFETY: the caller's promise.
+        match self.provider().streams().map(|streams| unsafe { streams.capture(stream) }).transpose()?.flatten() {
+            Some(_) => Err(Error::unsupported("this pool cannot allocate during graph capture")),
+            None => self.alloc(size, align),
+        }
+    }
+
+    /// Returns a block once the work now queued on `stream` is done. The default waits for that work.
+    ///
+    /// # Safety
+    /// As for `free` and `alloc_async`, except that work may be pending on `stream`, and on those given to `record_use`.
+    unsafe fn free_async(&self, ptr: NonNull<u8>, stream: Stream) -> Result<()> {
+        // SAFETY: the caller's promise, and the stream's work is done before the free.
+        unsafe {
+            if let Some(streams) = self.provider().streams() {
+                if streams.capture(stream)?.is_some() {
+                    return Err(Error::unsupported("this pool cannot free during graph capture"));
+                }
+                streams.record(stream)?.synchronize()?;
+            }
+            self.free(ptr)
+        }
+    }
+
+    /// Keeps a block from reuse until the work now queued on `stream` is done.
+    /// If the stream is attached, that includes work queued until the block is freed.
+    ///
+    /// # Safety
+    /// As for `alloc_async`.
+    unsafe fn record_use(&self, _ptr: NonNull<u8>, _stream: Stream) -> Result<()> {
+        lacks()
+    }
+
+    /// Lets calls on `stream` skip the driver. The pool keeps `owner` until the matching `detach`. Calls nest.
+    ///
+    /// # Safety
+    /// The stream is not capturing, and stays alive until it is detached or the pool is dropped. Every capture that it
+    /// takes part in meanwhile lies between `begin_capture` and `end_capture`.
+    unsafe fn attach(&self, _stream: Stream, _owner: Option<Keep>) -> Result<()> {
+        Ok(())
+    }
+
+    /// Ends an `attach`. The stream may be destroyed afterwards, even with work pending.
+    fn detach(&self, _stream: Stream) -> Result<()> {
+        Ok(())
+    }
+
+    /// Announces a graph capture that is about to start on `stream`. Its blocks will belong to `scope`.
+    ///
+    /// # Safety
+    /// The stream stays alive until `end_capture`, and no stream is destroyed while it is part of the capture.
+    unsafe fn begin_capture(&self, _stream: Stream, _scope: &Scope) -> Result<()> {
+        lacks()
+    }
+
+    /// Announces that the capture on `stream` has ended or was abandoned.
+    fn end_capture(&self, _stream: Stream) -> Result<()> {
+        lacks()
+    }
+
+    /// Keeps a block from reuse, even after it is freed, until every clone of `token` is gone.
+    fn hold(&self, _ptr: NonNull<u8>, _token: &Keep) -> Result<()> {
+        lacks()
+    }
+
+    /// While a block is lent to an inner pool, freeing it here is an error.
+    #[doc(hidden)]
+    fn set_lent(&self, _ptr: NonNull<u8>, _lent: bool) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl std::fmt::Debug for dyn Pool {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let info = self.provider().info();
+        write!(f, "{} pool on {} {} memory", self.kind(), info.kind, info.memory)
+    }
+}

@@ -1,0 +1,376 @@
+//! What every pool kind shares: checks, retries under pressure, held-back frees and statistics.
+
+mod captures;
+mod ledger;
+mod streams;
+
+use crate::source::{persist, pointer};
+use crate::strategy::{Request, Strategy};
+use crate::sync::Lock;
+use crate::{Block, OutOfMemoryHandler, Pool, Scope, Stats};
+use ledger::Ledger;
+use std::cell::Cell;
+use std::mem::ManuallyDrop;
+use std::num::NonZeroUsize;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use umpool_providers::{Bytes, Error, ErrorKind, Keep, OutOfMemory, Provider, Result, Stream};
+
+/// A strategy, made into a pool.
+#[repr(C)]
+pub struct Shell<S: Strategy> {
+    strategy: ManuallyDrop<S>,
+    /// Whether the ledger has entries, so that most calls need not lock it.
+    has_marks: AtomicBool,
+    failures: AtomicU64,
+    /// Locked before any lock of the strategy.
+    ledger: ManuallyDrop<Lock<Ledger>>,
+    handlers: Lock<Option<Arc<[OutOfMemoryHandler]>>>,
+}
+
+#[inline(always)]
+fn to_pointer(address: NonZeroUsize) -> NonNull<u8> {
+    NonNull::with_exposed_provenance(address)
+}
+
+impl<S: Strategy> Shell<S> {
+    pub(crate) fn new(strategy: S) -> Self {
+        Self {
+            strategy: ManuallyDrop::new(strategy),
+            has_marks: AtomicBool::new(false),
+            failures: AtomicU64::new(0),
+            ledger: ManuallyDrop::new(Lock::new(Ledger::default())),
+            handlers: Lock::new(None),
+        }
+    }
+
+    pub(crate) fn strategy(&self) -> &S {
+        &self.strategy
+    }
+
+    /// The fast path of `alloc` alone, for bindings to inline.
+    #[inline(always)]
+    pub fn take(&self, size: usize, align: usize) -> Option<NonNull<u8>> {
+        self.strategy.take(size, align).map(to_pointer)
+    }
+
+    /// The fast path of `free` alone.
+    ///
+    /// # Safety
+    /// As for `free`.
+    #[inline(always)]
+    pub unsafe fn put(&self, ptr: *mut u8) -> bool {
+        self.strategy.put(ptr.addr())
+    }
+
+    /// The fast path of `alloc_async` alone.
+    ///
+    /// # Safety
+    /// As for `alloc_async`.
+    #[inline(always)]
+    pub unsafe fn take_on(&self, size: usize, align: usize, stream: Stream) -> Option<NonNull<u8>> {
+        self.strategy.take_on(size, align, stream).map(to_pointer)
+    }
+
+    /// The fast path of `free_async` alone.
+    ///
+    /// # Safety
+    /// As for `free_async`.
+    #[inline(always)]
+    pub unsafe fn put_on(&self, ptr: *mut u8, stream: Stream) -> bool {
+        self.strategy.put_on(ptr.addr(), stream)
+    }
+
+    #[inline]
+    fn check_process(&self) -> Result<()> {
+        match self.strategy.source().is_forked() {
+            true => Err(Error::new(ErrorKind::Forked, "this pool's memory does not survive fork; open a new pool")),
+            false => Ok(()),
+        }
+    }
+
+    #[inline]
+    fn request(&self, size: usize, align: usize) -> Result<Request> {
+        self.check_process()?;
+        Request::new(size, align, self.strategy.source())
+    }
+
+    /// Runs `work` on the ledger, then frees each block that waits for nothing more.
+    fn with_ledger<T>(&self, work: impl FnOnce(&mut Ledger) -> Result<T>) -> Result<T> {
+        self.check_process()?;
+        let mut ledger = self.ledger.lock();
+        let result = work(&mut ledger);
+        ledger.settle(&*self.strategy);
+        self.has_marks.store(!ledger.is_empty(), Relaxed);
+        result
+    }
+
+    #[inline]
+    fn poll(&self) -> Result<()> {
+        if self.has_marks.load(Relaxed) { self.with_ledger(|ledger| ledger.poll(self.streams())) } else { Ok(()) }
+    }
+
+    /// Waits for the device work on every freed block.
+    fn wait_for_work(&self) -> Result<()> {
+        self.poll()?;
+        let events = self.with_ledger(|ledger| Ok(ledger.events_of_freed_blocks()))?;
+        events.iter().try_for_each(|event| event.synchronize())?;
+        self.poll()?;
+        self.strategy.ordered().map_or(Ok(()), |ordered| ordered.wait_for_work())
+    }
+
+    #[inline(never)]
+    fn alloc_slowly(&self, size: usize, align: usize) -> Result<NonNull<u8>> {
+        let request = self.request(size, align)?;
+        self.insist(size, true, || self.strategy.alloc(request))
+    }
+
+    #[inline(always)]
+    fn insist(&self, size: usize, may_wait: bool, attempt: impl Fn() -> Result<usize>) -> Result<NonNull<u8>> {
+        self.poll()?;
+        match attempt() {
+            Ok(address) => Ok(pointer(address)),
+            Err(error) => self.relieve(error, size, may_wait, &attempt).map(pointer),
+        }
+    }
+
+    /// Tries again after each step that may have made room, cheapest first.
+    #[cold]
+    fn relieve(
+        &self,
+        mut error: Error,
+        size: usize,
+        may_wait: bool,
+        attempt: &dyn Fn() -> Result<usize>,
+    ) -> Result<usize> {
+        let source = self.strategy.source();
+        let release = || if size <= source.limit().unwrap_or(usize::MAX) { self.strategy.release(0) } else { Ok(()) };
+        let wait = || if may_wait { self.wait_for_work() } else { Ok(()) };
+        let handle = || {
+            self.run_handlers(size);
+            wait().and_then(|()| release())
+        };
+        let steps: [&dyn Fn() -> Result<()>; 4] = [&release, &wait, &release, &handle];
+        for step in steps {
+            if error.kind() != ErrorKind::OutOfMemory {
+                return Err(error);
+            }
+            match step().and_then(|()| attempt()) {
+                Ok(address) => return Ok(address),
+                Err(again) => error = again,
+            }
+        }
+        if error.kind() != ErrorKind::OutOfMemory {
+            return Err(error);
+        }
+        self.failures.fetch_add(1, Relaxed);
+        Err(error.with_state(self.shortage(size)))
+    }
+
+    fn run_handlers(&self, size: usize) {
+        thread_local!(static RUNNING: Cell<bool> = const { Cell::new(false) });
+        struct Running;
+        impl Drop for Running {
+            fn drop(&mut self) {
+                RUNNING.set(false);
+            }
+        }
+        let Some(handlers) = self.handlers.lock().clone() else { return };
+        // A handler that allocates and fails must not start itself again.
+        if !RUNNING.replace(true) {
+            let (_running, state) = (Running, self.shortage(size));
+            handlers.iter().for_each(|handler| handler(&state));
+        }
+    }
+
+    fn shortage(&self, requested_bytes: usize) -> OutOfMemory {
+        let (usage, source, mut state) = (self.strategy.usage(), self.strategy.source(), OutOfMemory::default());
+        state.requested_bytes = requested_bytes;
+        state.live_bytes = usage.live_bytes.saturating_sub(self.ledger.lock().pending().0);
+        state.held_bytes = source.held();
+        state.largest_free_bytes = usage.largest_free_bytes;
+        state.limit_bytes = source.limit();
+        state
+    }
+
+    #[inline(never)]
+    fn free_slowly(&self, address: usize) -> Result<()> {
+        self.check_process()?;
+        match self.strategy.free(address) {
+            Err(error) if error.kind() == ErrorKind::InvalidPointer => self.with_ledger(|ledger| {
+                // Another thread may have lifted the mark since the first try.
+                if ledger.knows(address) { ledger.free(address, self.streams()) } else { self.strategy.free(address) }
+            }),
+            other => other,
+        }
+    }
+
+    fn is_freed(&self, block: &Block) -> bool {
+        self.has_marks.load(Relaxed) && self.ledger.lock().is_freed(block.address)
+    }
+}
+
+// SAFETY: strategies place blocks without overlap, and the ledger keeps a block from them while work may be pending.
+unsafe impl<S: Strategy> Pool for Shell<S> {
+    fn kind(&self) -> &'static str {
+        S::KIND.name()
+    }
+
+    fn provider(&self) -> &Arc<dyn Provider> {
+        &self.strategy.source().provider
+    }
+
+    #[inline]
+    fn alloc(&self, size: usize, align: usize) -> Result<NonNull<u8>> {
+        match self.take(size, align) {
+            Some(block) => Ok(block),
+            None => self.alloc_slowly(size, align),
+        }
+    }
+
+    #[inline]
+    unsafe fn free(&self, ptr: NonNull<u8>) -> Result<()> {
+        if self.strategy.put(ptr.addr().get()) { Ok(()) } else { self.free_slowly(ptr.addr().get()) }
+    }
+
+    fn block_at(&self, address: usize) -> Option<Block> {
+        self.check_process().ok()?;
+        self.strategy.block_at(address).filter(|block| !self.is_freed(block))
+    }
+
+    fn live_blocks(&self) -> Vec<Block> {
+        let mut blocks = self.strategy.blocks();
+        blocks.retain(|block| !self.is_freed(block));
+        blocks.sort_unstable();
+        blocks
+    }
+
+    fn stats(&self) -> Stats {
+        // A failed query only leaves blocks counted as pending.
+        let _ = self.poll();
+        let (usage, source) = (self.strategy.usage(), self.strategy.source());
+        let (pending_bytes, pending_blocks) = self.ledger.lock().pending();
+        let mut stats = Stats {
+            live_bytes: usage.live_bytes.saturating_sub(pending_bytes),
+            live_blocks: usage.live_blocks.saturating_sub(pending_blocks),
+            pending_bytes,
+            held_bytes: source.held(),
+            peak_held_bytes: source.peak(),
+            largest_free_bytes: usage.largest_free_bytes,
+            limit_bytes: source.limit(),
+            provider_calls: source.calls(),
+            out_of_memory_errors: self.failures.load(Relaxed),
+            ..Stats::default()
+        };
+        self.strategy.describe(&mut stats);
+        stats
+    }
+
+    fn trim(&self, keep_bytes: usize) -> Result<()> {
+        self.check_process()?;
+        if self.strategy.source().held() <= keep_bytes {
+            return Ok(());
+        }
+        self.wait_for_work()?;
+        self.release_strays()?;
+        self.strategy.release(keep_bytes)
+    }
+
+    fn set_limit(&self, limit_bytes: Option<usize>) -> Result<()> {
+        self.strategy.source().set_limit(limit_bytes);
+        self.trim(limit_bytes.unwrap_or(usize::MAX))
+    }
+
+    fn reset_peaks(&self) {
+        self.strategy.source().reset_peak();
+        self.strategy.reset_peaks();
+    }
+
+    fn on_out_of_memory(&self, handler: OutOfMemoryHandler) -> Result<()> {
+        let mut handlers = self.handlers.lock();
+        *handlers = Some(handlers.iter().flat_map(|old| old.iter().cloned()).chain([handler]).collect());
+        Ok(())
+    }
+
+    #[inline]
+    unsafe fn alloc_async(&self, size: usize, align: usize, stream: Stream) -> Result<NonNull<u8>> {
+        match self.strategy.take_on(size, align, stream) {
+            Some(address) => Ok(to_pointer(address)),
+            None => self.alloc_on(size, align, stream),
+        }
+    }
+
+    #[inline]
+    unsafe fn free_async(&self, ptr: NonNull<u8>, stream: Stream) -> Result<()> {
+        if self.strategy.put_on(ptr.addr().get(), stream) { Ok(()) } else { self.free_on(ptr, stream) }
+    }
+
+    unsafe fn record_use(&self, ptr: NonNull<u8>, stream: Stream) -> Result<()> {
+        let Some(streams) = self.streams() else { return self.usable_size(ptr).map(drop) };
+        self.with_ledger(|ledger| {
+            ledger.enter(&*self.strategy, ptr.addr().get())?;
+            ledger.record_use(ptr.addr().get(), stream, streams)
+        })
+    }
+
+    unsafe fn attach(&self, stream: Stream, owner: Option<Keep>) -> Result<()> {
+        self.attach_stream(stream, owner)
+    }
+
+    fn detach(&self, stream: Stream) -> Result<()> {
+        self.detach_stream(stream)
+    }
+
+    unsafe fn begin_capture(&self, stream: Stream, scope: &Scope) -> Result<()> {
+        self.announce(stream, Some(scope))
+    }
+
+    fn end_capture(&self, stream: Stream) -> Result<()> {
+        self.announce(stream, None)
+    }
+
+    fn hold(&self, ptr: NonNull<u8>, token: &Keep) -> Result<()> {
+        self.with_ledger(|ledger| {
+            ledger.poll(self.streams())?;
+            ledger.enter(&*self.strategy, ptr.addr().get())?;
+            ledger.hold(ptr.addr().get(), token, None);
+            Ok(())
+        })
+    }
+
+    fn set_lent(&self, ptr: NonNull<u8>, lent: bool) -> Result<()> {
+        self.with_ledger(|ledger| ledger.set_lent(&*self.strategy, ptr.addr().get(), lent))
+    }
+}
+
+impl<S: Strategy> Shell<S> {
+    fn report_leaks(&self) {
+        let stats = self.stats();
+        if stats.live_blocks > 0 && log::log_enabled!(log::Level::Warn) {
+            let mut blocks = self.live_blocks();
+            blocks.sort_by_key(|block| std::cmp::Reverse(block.size));
+            let describe = |block: &Block| format!("{} at {:#x}", Bytes(block.size), block.address);
+            let largest = blocks.iter().take(8).map(describe).collect::<Vec<_>>().join(", ");
+            let (pool, count, bytes) = (self as &dyn Pool, stats.live_blocks, Bytes(stats.live_bytes));
+            log::warn!("a {pool:?} was dropped with {count} live blocks, {bytes} in all; the largest: {largest}");
+        }
+    }
+}
+
+impl<S: Strategy> Drop for Shell<S> {
+    fn drop(&mut self) {
+        if self.strategy.source().is_forked() {
+            self.strategy.abandon();
+            return;
+        }
+        self.report_leaks();
+        persist(|| self.wait_for_work().and_then(|()| self.release_strays()));
+        // SAFETY: neither is used again. The ledger goes last, as it keeps attached streams alive.
+        unsafe {
+            ManuallyDrop::drop(&mut self.strategy);
+            ManuallyDrop::drop(&mut self.ledger);
+        }
+    }
+}

@@ -1,0 +1,175 @@
+//! A pool's account with its provider: the limit, the bytes held, and padding for alignment.
+
+use crate::sync::fork;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use umpool_providers::{Error, ErrorKind, Provider, ProviderInfo, Result};
+
+/// Memory from the provider. `address` is aligned as asked, and may lie past the provider's own pointer.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Chunk {
+    pub address: usize,
+    pub size: usize,
+    padded_address: usize,
+    padded_size: usize,
+}
+
+pub struct Source {
+    pub(crate) provider: Arc<dyn Provider>,
+    pub(crate) info: ProviderInfo,
+    /// The last fork generation in which the memory is usable.
+    last_generation: u32,
+    limit: AtomicUsize,
+    held: AtomicUsize,
+    peak: AtomicUsize,
+    calls: AtomicU64,
+    /// The least alignment that the provider has been seen to miss by chance.
+    missed_alignment: AtomicUsize,
+}
+
+/// Pools work on addresses; this is where one becomes a pointer again.
+#[inline(always)]
+pub(crate) fn pointer(address: usize) -> NonNull<u8> {
+    NonNull::new(std::ptr::with_exposed_provenance_mut(address)).unwrap_or(NonNull::dangling())
+}
+
+/// Gives a release in a destructor a second chance, since nobody can be told of a failure.
+pub(crate) fn persist(mut release: impl FnMut() -> Result<()>) {
+    let _ = release().or_else(|_| release());
+}
+
+impl Source {
+    pub(crate) fn new(provider: Arc<dyn Provider>, limit: Option<usize>) -> Result<Self> {
+        let info = provider.info().clone();
+        let is_sane = info.alignment.is_power_of_two() && info.max_alignment.is_power_of_two() && info.granularity > 0;
+        if !is_sane || info.alignment > info.max_alignment.min(4096) {
+            return Err(Error::argument("the provider's alignments must be powers of two, the least at most 4096"));
+        }
+        // Taking any lock sets up the fork handlers, which must be in place before the generation is read.
+        drop(crate::sync::Lock::new(()).lock());
+        Ok(Self {
+            last_generation: if info.survives_fork { u32::MAX } else { fork::generation() },
+            provider,
+            info,
+            limit: AtomicUsize::new(limit.unwrap_or(usize::MAX)),
+            held: AtomicUsize::new(0),
+            peak: AtomicUsize::new(0),
+            calls: AtomicU64::new(0),
+            missed_alignment: AtomicUsize::new(usize::MAX),
+        })
+    }
+
+    /// For memory that a child would share with its parent.
+    pub(crate) fn end_at_fork(&mut self) {
+        self.last_generation = fork::generation();
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_forked(&self) -> bool {
+        fork::generation() > self.last_generation
+    }
+
+    pub(crate) fn limit(&self) -> Option<usize> {
+        Some(self.limit.load(Relaxed)).filter(|&limit| limit != usize::MAX)
+    }
+
+    pub(crate) fn set_limit(&self, limit: Option<usize>) {
+        self.limit.store(limit.unwrap_or(usize::MAX), Relaxed);
+    }
+
+    pub(crate) fn held(&self) -> usize {
+        self.held.load(Relaxed)
+    }
+
+    /// How much more the limit allows.
+    pub(crate) fn room(&self) -> usize {
+        self.limit.load(Relaxed).saturating_sub(self.held())
+    }
+
+    pub(crate) fn peak(&self) -> usize {
+        self.peak.load(Relaxed)
+    }
+
+    pub(crate) fn reset_peak(&self) {
+        self.peak.store(self.held(), Relaxed);
+    }
+
+    pub(crate) fn calls(&self) -> u64 {
+        self.calls.load(Relaxed)
+    }
+
+    /// Counts a call to the provider.
+    pub(crate) fn call<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.calls.fetch_add(1, Relaxed);
+        call()
+    }
+
+    pub(crate) fn over_limit() -> Error {
+        Error::new(ErrorKind::OutOfMemory, "the pool is at its limit")
+    }
+
+    /// Makes a call that gains `size` bytes, if the limit allows.
+    pub(crate) fn gain<T>(&self, size: usize, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        let charge = |held: usize| held.checked_add(size).filter(|&held| held <= self.limit.load(Relaxed));
+        let before = self.held.fetch_update(Relaxed, Relaxed, charge).map_err(|_| Self::over_limit())?;
+        let gained = self.call(call);
+        match gained {
+            Ok(_) => self.peak.fetch_max(before + size, Relaxed),
+            Err(_) => self.held.fetch_sub(size, Relaxed),
+        };
+        gained
+    }
+
+    /// Makes a call that gives `size` bytes back.
+    pub(crate) fn lose(&self, size: usize, call: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.call(call)?;
+        self.held.fetch_sub(size, Relaxed);
+        Ok(())
+    }
+
+    pub(crate) fn take(&self, size: usize, align: usize) -> Result<Chunk> {
+        if align <= self.info.max_alignment {
+            return self.take_padded(size, align, 0);
+        }
+        // Drivers start large chunks on large pages without promising to, and padding would cost a further page.
+        if size >= 1 << 20 && align < self.missed_alignment.load(Relaxed) {
+            let chunk = self.take_padded(size, self.info.max_alignment, 0)?;
+            if chunk.address % align == 0 {
+                return Ok(chunk);
+            }
+            self.missed_alignment.fetch_min(align, Relaxed);
+            persist(|| self.give(&chunk));
+        }
+        self.take_padded(size, align, align - self.info.max_alignment)
+    }
+
+    fn take_padded(&self, size: usize, align: usize, padding: usize) -> Result<Chunk> {
+        let padded_size = (size + padding).next_multiple_of(self.info.granularity);
+        let start = self.gain(padded_size, || self.provider.alloc(padded_size, align.min(self.info.max_alignment)))?;
+        let padded_address = start.as_ptr().expose_provenance();
+        Ok(Chunk {
+            address: padded_address.next_multiple_of(align),
+            size: padded_size - padding,
+            padded_address,
+            padded_size,
+        })
+    }
+
+    /// Takes `wanted` bytes or, if there is no room for that, `needed`.
+    pub(crate) fn take_between(&self, needed: usize, wanted: usize, align: usize) -> Result<Chunk> {
+        // Halving what is left of a limit keeps room for blocks that no chunk so far can hold.
+        let wanted = wanted.min((self.room() / 2) & !0xffff).max(needed);
+        self.take(wanted, align).or_else(|error| match error.kind() {
+            ErrorKind::OutOfMemory if wanted > needed => self.take(needed, align),
+            _ => Err(error),
+        })
+    }
+
+    /// Returns a chunk that holds no live block and no pending work. After an error it is still held.
+    pub(crate) fn give(&self, chunk: &Chunk) -> Result<()> {
+        // SAFETY: the pointer and size are those of one `alloc`, and pools return only idle chunks, once.
+        self.lose(chunk.padded_size, || unsafe { self.provider.free(pointer(chunk.padded_address), chunk.padded_size) })
+    }
+}

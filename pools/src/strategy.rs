@@ -1,0 +1,130 @@
+//! What differs between pool kinds. `Shell` adds all that they share.
+
+use crate::source::Source;
+use crate::{Block, PoolKind, Scope, Stats};
+use std::num::NonZeroUsize;
+use umpool_providers::{Error, Result, Stream};
+
+/// No address space has room for more, and sums of a few such numbers cannot wrap.
+pub(crate) const MAX_SIZE: usize = 1 << 47;
+
+/// A checked request: the size is at least 1, and the alignment at least the provider's.
+#[derive(Clone, Copy)]
+pub struct Request {
+    pub(crate) size: usize,
+    pub(crate) align: usize,
+}
+
+impl Request {
+    #[inline]
+    pub(crate) fn new(size: usize, align: usize, source: &Source) -> Result<Self> {
+        if align != 0 && !align.is_power_of_two() {
+            return Err(Error::argument("the alignment must be a power of two, or 0"));
+        }
+        if size > MAX_SIZE || align > MAX_SIZE {
+            return Err(Error::too_large());
+        }
+        Ok(Self { size: size.max(1), align: align.max(source.info.alignment) })
+    }
+
+    /// The offset of the last byte once the size is rounded up to the alignment.
+    #[inline]
+    pub(crate) fn last_byte(self) -> usize {
+        (self.size - 1) | (self.align - 1)
+    }
+}
+
+/// `Request::last_byte` for unchecked arguments. Size 0 gives a huge result, and a bad alignment none.
+#[inline(always)]
+pub(crate) fn last_byte(size: usize, align: usize, least_mask: usize) -> Option<usize> {
+    let mask = align.saturating_sub(1);
+    (align & mask == 0).then_some(size.wrapping_sub(1) | mask | least_mask)
+}
+
+/// The figures that an out-of-memory error needs, which must be had without allocating.
+#[derive(Clone, Copy, Default)]
+pub struct Usage {
+    pub(crate) live_bytes: usize,
+    pub(crate) live_blocks: usize,
+    pub(crate) largest_free_bytes: usize,
+}
+
+/// Placement of blocks.
+///
+/// A live block can be *marked*. It then counts as live, but every free of it fails, which sends the shell to its
+/// ledger. So recorded uses, holds and delayed frees cost the fast paths nothing.
+pub trait Strategy: Send + Sync + 'static {
+    const KIND: PoolKind;
+
+    fn source(&self) -> &Source;
+
+    /// The fast path of `alloc`. It sees unchecked arguments, and must refuse in a forked child that cannot use it.
+    #[inline(always)]
+    fn take(&self, _size: usize, _align: usize) -> Option<NonZeroUsize> {
+        None
+    }
+
+    /// The fast path of `free`, on the same terms.
+    #[inline(always)]
+    fn put(&self, _address: usize) -> bool {
+        false
+    }
+
+    /// The fast path of `alloc_async`.
+    #[inline(always)]
+    fn take_on(&self, _size: usize, _align: usize, _stream: Stream) -> Option<NonZeroUsize> {
+        None
+    }
+
+    /// The fast path of `free_async`.
+    #[inline(always)]
+    fn put_on(&self, _address: usize, _stream: Stream) -> bool {
+        false
+    }
+
+    fn alloc(&self, request: Request) -> Result<usize>;
+
+    fn free(&self, address: usize) -> Result<()>;
+
+    /// Marks an unmarked block or the reverse, and gives its size.
+    fn mark(&self, address: usize, marked: bool) -> Result<usize>;
+
+    fn block_at(&self, address: usize) -> Option<Block>;
+
+    fn blocks(&self) -> Vec<Block>;
+
+    /// Gives back cached memory that has no pending work, until `keep` bytes are held.
+    fn release(&self, keep: usize) -> Result<()>;
+
+    fn usage(&self) -> Usage;
+
+    fn describe(&self, _stats: &mut Stats) {}
+
+    fn reset_peaks(&self) {}
+
+    /// Runs in place of `drop` in a forked child, which must release nothing.
+    fn abandon(&self) {}
+
+    fn ordered(&self) -> Option<&dyn Ordered> {
+        None
+    }
+}
+
+/// A strategy that follows stream order itself. Every stream given to it is alive.
+pub trait Ordered {
+    /// `scope` is given exactly when the stream is capturing.
+    fn alloc_on(&self, request: Request, stream: Stream, scope: Option<&Scope>) -> Result<usize>;
+
+    /// `false` leaves the block as it was, for the shell to hold back or refuse.
+    fn free_on(&self, address: usize, stream: Stream, scope: Option<&Scope>) -> Result<bool>;
+
+    fn attach(&self, stream: Stream) -> Result<()>;
+
+    fn detach(&self, stream: Stream) -> Result<()>;
+
+    /// While captures are announced, `take_on` and `put_on` refuse.
+    fn expect_captures(&self, expected: bool) -> Result<()>;
+
+    /// Waits for the work on freed blocks, with no lock held.
+    fn wait_for_work(&self) -> Result<()>;
+}

@@ -1,0 +1,165 @@
+//! The `stream` pool: stream-ordered good fit, with page stitching. `docs/stream-pool.md` explains it.
+//!
+//! All state is one [`Heap`] under one lock, which is free of cost to a thread that has it to itself.
+
+mod backing;
+mod heap;
+mod lanes;
+mod order;
+mod place;
+mod slabs;
+mod stitch;
+mod views;
+
+use crate::params::Values;
+use crate::pool::not_live;
+use crate::source::Source;
+use crate::strategy::{Ordered, Request, Strategy, Usage};
+use crate::sync::Lock;
+use crate::{Block, PoolKind, Scope, Stats};
+use heap::Heap;
+use order::HOST;
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+use umpool_providers::{Error, MemoryKind, Result, Stream, Streams};
+
+#[doc(hidden)]
+pub struct StreamOrdered {
+    heap: Lock<Heap>,
+    source: Arc<Source>,
+}
+
+impl StreamOrdered {
+    pub(crate) fn new(mut source: Source, values: &Values) -> Result<Self> {
+        let fits_a_page = |pages: &&dyn umpool_providers::Pages| pages.granularity() <= source.room();
+        let granularity =
+            source.provider.pages().filter(|_| values.pages).filter(fits_a_page).map(|pages| pages.granularity());
+        if granularity.is_some() {
+            source.end_at_fork();
+        }
+        let source = Arc::new(source);
+        Ok(Self { heap: Lock::new(Heap::new(source.clone(), values, granularity)?), source })
+    }
+
+    fn streams(&self) -> Result<&dyn Streams> {
+        self.source.provider.streams().ok_or_else(|| Error::unsupported("this provider has no streams"))
+    }
+}
+
+impl Strategy for StreamOrdered {
+    const KIND: PoolKind = PoolKind::Stream;
+
+    #[inline(always)]
+    fn source(&self) -> &Source {
+        &self.source
+    }
+
+    #[inline(always)]
+    fn take(&self, size: usize, align: usize) -> Option<NonZeroUsize> {
+        (!self.source.is_forked()).then(|| self.heap.lock().take(HOST, size, align))?
+    }
+
+    #[inline(always)]
+    fn put(&self, address: usize) -> bool {
+        !self.source.is_forked() && self.heap.lock().put(HOST, address)
+    }
+
+    #[inline(always)]
+    fn take_on(&self, size: usize, align: usize, stream: Stream) -> Option<NonZeroUsize> {
+        let mut heap = self.heap.lock();
+        let slot = heap.quick_slot(stream).filter(|_| !self.source.is_forked())?;
+        heap.take(slot, size, align)
+    }
+
+    #[inline(always)]
+    fn put_on(&self, address: usize, stream: Stream) -> bool {
+        let mut heap = self.heap.lock();
+        heap.quick_slot(stream).is_some_and(|slot| !self.source.is_forked() && heap.put(slot, address))
+    }
+
+    fn alloc(&self, request: Request) -> Result<usize> {
+        self.heap.lock().alloc(HOST, Stream::DEFAULT, request)
+    }
+
+    fn free(&self, address: usize) -> Result<()> {
+        self.heap.lock().free(address).ok_or_else(|| not_live(address))
+    }
+
+    fn mark(&self, address: usize, marked: bool) -> Result<usize> {
+        self.heap.lock().mark(address, marked).ok_or_else(|| not_live(address))
+    }
+
+    fn block_at(&self, address: usize) -> Option<Block> {
+        self.heap.lock().block_at(address)
+    }
+
+    fn blocks(&self) -> Vec<Block> {
+        self.heap.lock().blocks()
+    }
+
+    fn release(&self, keep: usize) -> Result<()> {
+        self.heap.lock().release(keep)
+    }
+
+    fn usage(&self) -> Usage {
+        self.heap.lock().usage()
+    }
+
+    fn describe(&self, stats: &mut Stats) {
+        let figures = self.heap.lock().figures();
+        stats.details.extend(figures);
+    }
+
+    fn reset_peaks(&self) {
+        self.heap.lock().reset_peak();
+    }
+
+    /// The host does not wait in a stream's order, so memory that it can touch is held back by the shell instead.
+    fn ordered(&self) -> Option<&dyn Ordered> {
+        (self.source.info.memory == MemoryKind::Device && self.source.provider.streams().is_some()).then_some(self)
+    }
+}
+
+impl Ordered for StreamOrdered {
+    fn alloc_on(&self, request: Request, stream: Stream, scope: Option<&Scope>) -> Result<usize> {
+        let mut heap = self.heap.lock();
+        let owner = match scope {
+            Some(scope) => heap.open_scope(scope, stream)?,
+            None => heap.order.slot_of(stream, self.streams()?)?.unwrap_or(HOST),
+        };
+        heap.alloc(owner, stream, request)
+    }
+
+    fn free_on(&self, address: usize, stream: Stream, scope: Option<&Scope>) -> Result<bool> {
+        let mut heap = self.heap.lock();
+        match scope {
+            Some(scope) => Ok(heap.scope_owner(scope, stream).is_some_and(|owner| heap.put(owner, address))),
+            None => heap.free_on(address, stream, self.streams()?),
+        }
+    }
+
+    fn attach(&self, stream: Stream) -> Result<()> {
+        self.heap.lock().order.attach(stream, self.streams()?)
+    }
+
+    fn detach(&self, stream: Stream) -> Result<()> {
+        let mut heap = self.heap.lock();
+        heap.recent = None;
+        heap.order.detach(stream, self.streams()?)
+    }
+
+    fn expect_captures(&self, expected: bool) -> Result<()> {
+        let mut heap = self.heap.lock();
+        if expected {
+            // This is the last chance to learn what is done on the streams that will capture.
+            heap.order.poll()?;
+        }
+        (heap.expects_captures, heap.recent) = (expected, None);
+        Ok(())
+    }
+
+    fn wait_for_work(&self) -> Result<()> {
+        let events = self.heap.lock().order.last_events()?;
+        events.iter().try_for_each(|event| event.synchronize())
+    }
+}

@@ -1,0 +1,52 @@
+//! Makes `fork` wait for a moment when no other thread holds a lock, and counts forks.
+
+use super::platform::{heavy_fence, seats, thread, wait_until};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicUsize};
+
+/// The thread that is forking, or 0.
+static FORKER: AtomicUsize = AtomicUsize::new(0);
+static GENERATION: AtomicU32 = AtomicU32::new(0);
+
+/// How many forks lie between the first process and this one.
+#[inline(always)]
+pub(crate) fn generation() -> u32 {
+    GENERATION.load(Relaxed)
+}
+
+/// Whether another thread is forking, so that this one must not take a first lock.
+#[inline(always)]
+pub(super) fn is_under_way() -> bool {
+    let forker = FORKER.load(Relaxed);
+    forker != 0 && forker != thread()
+}
+
+pub(super) fn watch() {
+    umpool_providers::sys::at_fork(before, in_parent, in_child);
+}
+
+extern "C" fn before() {
+    wait_until(|| FORKER.compare_exchange(0, thread(), SeqCst, Relaxed).is_ok());
+    heavy_fence();
+    for seat in seats().filter(|seat| seat.thread.load(Relaxed) != thread()) {
+        // A thread may go from one way of holding to the other, so `holding` is read on both sides of `depth`.
+        wait_until(|| {
+            seat.holding.load(Acquire) == 0 && seat.depth.load(Acquire) == 0 && seat.holding.load(Acquire) == 0
+        });
+    }
+}
+
+extern "C" fn in_parent() {
+    FORKER.store(0, Release);
+}
+
+extern "C" fn in_child() {
+    GENERATION.fetch_add(1, Relaxed);
+    for seat in seats().filter(|seat| seat.thread.load(Relaxed) != thread()) {
+        seat.holding.store(0, Relaxed);
+        seat.depth.store(0, Relaxed);
+        seat.thread.store(0, Relaxed);
+    }
+    FORKER.store(0, Release);
+    crate::jemalloc::process_forked();
+}

@@ -1,0 +1,72 @@
+//! A gate in front of one thread's data, which a visitor can close.
+
+use super::platform::{AtomicBool, AtomicU8, fence, is_asymmetric, light_fence, wait_until};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+
+const OPEN: u8 = 0;
+/// Open, to an owner that uses a real fence.
+const FENCED: u8 = 1;
+const CLOSED: u8 = 2;
+
+/// Only the owner enters, and it never blocks while inside. One visitor at a time closes.
+pub(crate) struct Gate {
+    busy: AtomicBool,
+    state: AtomicU8,
+}
+
+/// The owner's proof that no visitor is at work.
+pub(crate) struct Inside<'a>(&'a Gate);
+
+impl Gate {
+    pub(crate) fn new() -> Self {
+        let gate = Self { busy: AtomicBool::new(false), state: AtomicU8::new(CLOSED) };
+        gate.open();
+        gate
+    }
+
+    /// Enters with no fence instruction. It always fails where `membarrier` is missing.
+    #[inline(always)]
+    pub(crate) fn enter_quickly(&self) -> Option<Inside<'_>> {
+        self.busy.store(true, Relaxed);
+        light_fence();
+        let inside = Inside(self);
+        (self.state.load(Acquire) == OPEN).then_some(inside)
+    }
+
+    /// Enters unless the gate is closed.
+    #[inline]
+    pub(crate) fn enter(&self) -> Option<Inside<'_>> {
+        self.enter_quickly().or_else(|| {
+            self.busy.store(true, Relaxed);
+            fence(SeqCst);
+            let inside = Inside(self);
+            (self.state.load(Acquire) != CLOSED).then_some(inside)
+        })
+    }
+
+    /// A visitor's first step. One `heavy_fence` may follow the closing of many gates.
+    pub(crate) fn close(&self) {
+        self.state.store(CLOSED, Relaxed);
+    }
+
+    /// After the fence: when this returns, the data is the visitor's until `open`.
+    pub(crate) fn wait_for_owner(&self) {
+        wait_until(|| !self.busy.load(Acquire));
+    }
+
+    pub(crate) fn open(&self) {
+        self.state.store(if is_asymmetric() { OPEN } else { FENCED }, Release);
+    }
+
+    /// Lets out an owner that a fork left behind.
+    pub(crate) fn evict_owner(&self) {
+        drop(Inside(self));
+    }
+}
+
+impl Drop for Inside<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.busy.store(false, Release);
+    }
+}

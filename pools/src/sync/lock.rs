@@ -1,0 +1,148 @@
+//! A lock that becomes biased to a thread that keeps taking it. It allocates nothing, and is never held across a fork.
+
+use super::platform::{self, AtomicBool, AtomicPtr, FIRST_PATIENCE, Seat, fence, light_fence, nobody, wait_until};
+use std::cell::UnsafeCell;
+use std::ops::{Deref, DerefMut};
+use std::ptr;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+
+const MAX_PATIENCE: u32 = 1 << 16;
+
+/// Who took the lock last and how often. Each lost bias doubles `patience`, so shared locks stay unbiased.
+struct Streak {
+    thread: usize,
+    length: u32,
+    patience: u32,
+}
+
+#[repr(C, align(64))]
+pub(crate) struct Lock<T> {
+    /// The seat that may enter without `locked`. Written only under `locked`.
+    bias: AtomicPtr<Seat>,
+    locked: AtomicBool,
+    /// Guarded by `locked`.
+    streak: UnsafeCell<Streak>,
+    value: UnsafeCell<T>,
+}
+
+// SAFETY: one thread at a time reaches the cells.
+unsafe impl<T: Send> Sync for Lock<T> {}
+
+pub(crate) struct Guard<'a, T> {
+    lock: &'a Lock<T>,
+    /// The seat, if the lock is held by bias.
+    biased: Option<&'static Seat>,
+    _stays_on_its_thread: std::marker::PhantomData<*mut T>,
+}
+
+impl<T> Lock<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self {
+            bias: AtomicPtr::new(ptr::from_ref(nobody()).cast_mut()),
+            locked: AtomicBool::new(false),
+            streak: UnsafeCell::new(Streak { thread: 0, length: 0, patience: FIRST_PATIENCE }),
+            value: UnsafeCell::new(value),
+        }
+    }
+
+    pub(crate) fn get_mut(&mut self) -> &mut T {
+        self.value.get_mut()
+    }
+
+    #[inline(always)]
+    fn favourite(&self) -> &'static Seat {
+        // SAFETY: `bias` always points to a seat, and seats are never freed.
+        unsafe { &*self.bias.load(Acquire) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn lock(&self) -> Guard<'_, T> {
+        let guard = |biased| Guard { lock: self, biased, _stays_on_its_thread: std::marker::PhantomData };
+        let seat = self.favourite();
+        if seat.thread.load(Relaxed) == platform::thread() && seat.holding.load(Relaxed) == 0 {
+            seat.holding.store(ptr::from_ref(self).addr(), Release);
+            light_fence();
+            if ptr::eq(self.favourite(), seat) && !platform::fork_is_under_way() {
+                return guard(Some(seat));
+            }
+            seat.holding.store(0, Release);
+        }
+        self.acquire();
+        guard(None)
+    }
+
+    #[cold]
+    fn acquire(&self) {
+        let mine = platform::seat();
+        wait_until(|| !self.locked.load(Relaxed) && self.try_acquire(mine));
+        // SAFETY: `locked` is ours.
+        let streak = unsafe { &mut *self.streak.get() };
+        let (favourite, thread) = (self.favourite(), platform::thread());
+        if !ptr::eq(favourite, nobody()) && favourite.thread.load(Relaxed) != thread {
+            self.bias.store(ptr::from_ref(nobody()).cast_mut(), Release);
+            platform::heavy_fence();
+            wait_until(|| favourite.holding.load(Acquire) != ptr::from_ref(self).addr());
+            streak.patience = (streak.patience * 2).min(MAX_PATIENCE);
+        }
+        streak.length = if streak.thread == thread { streak.length.saturating_add(1) } else { 1 };
+        streak.thread = thread;
+        if let Some(mine) = mine.filter(|_| streak.length >= streak.patience && platform::is_asymmetric()) {
+            self.bias.store(ptr::from_ref(mine).cast_mut(), Release);
+        }
+    }
+
+    /// The count in the seat goes up first, so that a forking thread either waits for us or is seen.
+    fn try_acquire(&self, mine: Option<&Seat>) -> bool {
+        let take = || self.locked.compare_exchange(false, true, Acquire, Relaxed).is_ok();
+        let Some(seat) = mine else { return take() };
+        let depth = seat.depth.load(Relaxed);
+        seat.depth.store(depth + 1, Relaxed);
+        if platform::is_asymmetric() {
+            light_fence()
+        } else {
+            fence(SeqCst)
+        }
+        let is_nested = depth > 0 || seat.holding.load(Relaxed) != 0;
+        let taken = (is_nested || !platform::fork_is_under_way()) && take();
+        if !taken {
+            seat.depth.store(depth, Release);
+        }
+        taken
+    }
+
+    #[cold]
+    fn release(&self) {
+        self.locked.store(false, Release);
+        if let Some(seat) = platform::seat() {
+            seat.depth.store(seat.depth.load(Relaxed).saturating_sub(1), Release);
+        }
+    }
+}
+
+impl<T> Drop for Guard<'_, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        match self.biased {
+            Some(seat) => seat.holding.store(0, Release),
+            None => self.lock.release(),
+        }
+    }
+}
+
+impl<T> Deref for Guard<'_, T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: the guard holds the lock.
+        unsafe { &*self.lock.value.get() }
+    }
+}
+
+impl<T> DerefMut for Guard<'_, T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: the guard holds the lock.
+        unsafe { &mut *self.lock.value.get() }
+    }
+}

@@ -1,0 +1,16 @@
+//! Locks and gates that cost their usual thread only plain loads and stores.
+//!
+//! Both rest on one handshake. The usual thread announces itself with a store and then checks that it is still
+//! welcome; a visitor withdraws the welcome and then checks for an announcement. Each side needs a fence between its
+//! two steps. The visitor, who is rare, pays for both with `membarrier`. Where that call is missing, locks are never
+//! biased and gates use real fences.
+//!
+//! `gate` and `lock` take all they need from `platform`, so that `tests/loom.rs` can run them under loom.
+
+pub(crate) mod fork;
+mod gate;
+mod lock;
+pub(crate) mod platform;
+
+pub(crate) use gate::{Gate, Inside};
+pub(crate) use lock::Lock;
