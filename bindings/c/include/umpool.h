@@ -1,0 +1,116 @@
+/* umpool: memory pools for CUDA, OpenCL and host memory. MIT OR Apache-2.0.
+ *
+ * Any thread may call any function. One that returns int gives 0 on success, and otherwise an umpool_error_kind.
+ * One that returns a pointer gives NULL on failure. A failed call changes nothing.
+ * The variable UMPOOL_LOG sets what is logged to standard error: off, warn (the default) or debug.
+ */
+#ifndef UMPOOL_H
+#define UMPOOL_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct umpool_set umpool_set;     /* the open pools of a config */
+typedef struct umpool_pool umpool_pool;   /* one of them */
+typedef struct umpool_scope umpool_scope; /* owns the memory of captured graphs */
+
+/* Later versions may add kinds. */
+typedef enum umpool_error_kind {
+  UMPOOL_OK = 0,
+  UMPOOL_OUT_OF_MEMORY = 1,
+  UMPOOL_INVALID_ARGUMENT = 2,
+  UMPOOL_INVALID_POINTER = 3, /* a double, interior or foreign free */
+  UMPOOL_INVALID_INPUT = 4,   /* a mistake in a config */
+  UMPOOL_UNSUPPORTED = 5,
+  UMPOOL_UNAVAILABLE = 6, /* a missing driver, device or process */
+  UMPOOL_NATIVE = 7,      /* a driver or system call failed */
+  UMPOOL_FORKED = 8,
+  UMPOOL_CORRUPTION = 9,
+  UMPOOL_INTERNAL = 10
+} umpool_error_kind;
+
+const char *umpool_version(void);
+
+/* The calling thread's last failure. The text is valid until its next one. */
+const char *umpool_last_error(void);
+int umpool_last_error_kind(void);
+int umpool_last_native_code(void); /* the driver's or the OS's own code, or 0 */
+
+/* ---- Pools ---- */
+
+int umpool_open(const char *config_text, umpool_set **out);
+/* A NULL path means the file that UMPOOL_CONFIG names. */
+int umpool_open_file(const char *path, umpool_set **out);
+/* Opens only the named pool, with its provider moved to the given device. */
+int umpool_open_on_device(const char *config_text, const char *name, uint32_t device, umpool_set **out);
+/* The pool is valid until the set is closed. */
+int umpool_get(umpool_set *, const char *name, umpool_pool **out);
+/* The name of the pool at this place in the config, or NULL past the last. */
+const char *umpool_name(umpool_set *, size_t index);
+/* Releases all memory, live blocks included. Work on those, and graphs, must be finished. */
+void umpool_close(umpool_set *);
+
+/* ---- Blocks ---- */
+
+/* align is a power of two, or 0 for the provider's default. Size 0 gives a distinct block. */
+void *umpool_alloc(umpool_pool *, size_t size, size_t align);
+void *umpool_alloc_zeroed(umpool_pool *, size_t count, size_t size, size_t align);
+/* A NULL block allocates. After a failure the old block is still live. */
+void *umpool_realloc(umpool_pool *, void *block, size_t size, size_t align);
+/* No device work on the block may be pending. A NULL block is ignored. */
+int umpool_free(umpool_pool *, void *block);
+/* Frees a block of any open pool. It is slower, as it asks each pool. */
+int umpool_free_any(void *block);
+int umpool_usable_size(umpool_pool *, void *block, size_t *out);
+
+/* ---- Streams: a CUstream or cudaStream_t, or an in-order cl_command_queue ---- */
+
+void *umpool_alloc_async(umpool_pool *, size_t size, size_t align, void *stream);
+int umpool_free_async(umpool_pool *, void *block, void *stream);
+/* Keeps a block from reuse until the work now queued on another stream is done.
+ * If that stream is attached, this includes work queued until the block is freed. */
+int umpool_record_use(umpool_pool *, void *block, void *stream);
+
+/* Any live stream is safe to pass. Attaching one lets calls on it skip the driver, for two promises:
+ * it stays alive until it is detached or the set is closed, and each graph capture that it takes part in
+ * lies between umpool_begin_capture and umpool_end_capture. Calls nest. */
+int umpool_stream_attach(umpool_pool *, void *stream);
+int umpool_stream_detach(umpool_pool *, void *stream);
+
+/* ---- Graph capture ---- */
+
+/* Blocks allocated during a capture go to nobody outside its scope until the scope's handle, and every graph captured
+ * in it, are destroyed. Graphs that share a scope share memory, and must not run at the same time.
+ * A capture on streams that are not attached needs none of these calls, and gets a scope of its own. */
+umpool_scope *umpool_scope_create(void);
+void umpool_scope_destroy(umpool_scope *);
+/* Call these just before and after the capture. A NULL scope means one of its own. */
+int umpool_begin_capture(umpool_pool *, void *stream, umpool_scope *);
+int umpool_end_capture(umpool_pool *, void *stream);
+
+/* ---- Limits and statistics ---- */
+
+/* Gives cached memory back until at most keep_bytes are held. It waits for device work on freed blocks. */
+int umpool_trim(umpool_pool *, size_t keep_bytes);
+/* SIZE_MAX means no limit. */
+int umpool_set_limit(umpool_pool *, size_t limit_bytes);
+/* The handler runs, with no lock held, before an out-of-memory error. It may free blocks: the request is tried again. */
+int umpool_on_out_of_memory(umpool_pool *, void (*handler)(size_t requested_bytes, void *user), void *user);
+
+/* live_bytes, live_blocks, pending_bytes, held_bytes, peak_held_bytes, largest_free_bytes, provider_calls,
+ * out_of_memory_errors, limit_bytes (UINT64_MAX for none), and the figures of the pool's kind. */
+int umpool_stat(umpool_pool *, const char *name, uint64_t *out);
+int umpool_reset_peaks(umpool_pool *);
+/* Every pool's statistics. The text is valid until the calling thread's next call of either function. */
+const char *umpool_stats_json(umpool_set *);
+const char *umpool_stats_prometheus(umpool_set *);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,8 @@
+//! The C library. `include/umpool.h` documents each function, and what its caller promises.
+#![allow(missing_docs, clippy::missing_safety_doc, reason = "the header is the documentation")]
+
+mod blocks;
+mod errors;
+mod sets;
+mod stats;
+mod streams;

@@ -1,0 +1,94 @@
+//! Opening and closing pools.
+
+use crate::errors::{c_string, required, status, string};
+use api::concrete::{JemallocPool, StreamPool};
+use api::{Config, Pool, PoolSet, Result};
+use std::any::Any;
+use std::ffi::{CString, OsStr, c_char, c_int};
+use std::mem::MaybeUninit;
+use std::os::unix::ffi::OsStrExt;
+use std::sync::Arc;
+
+/// An `umpool_pool`. It knows the pool's own type, so that calls can inline the fast paths.
+pub struct Handle {
+    pub jemalloc: Option<Arc<JemallocPool>>,
+    pub stream: Option<Arc<StreamPool>>,
+    pub pool: Arc<dyn Pool>,
+    name: CString,
+}
+
+/// An `umpool_set`.
+pub struct Set {
+    handles: Vec<Handle>,
+    pub pools: PoolSet,
+}
+
+/// An argument that the call writes.
+pub type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
+
+fn open(out: Out<'_, *mut Set>, pools: impl FnOnce() -> Result<PoolSet>) -> c_int {
+    status(|| {
+        let out = required(out)?.write(std::ptr::null_mut());
+        let _ = env_logger::Builder::from_env(env_logger::Env::new().filter_or("UMPOOL_LOG", "warn")).try_init();
+        let pools = pools()?;
+        let handle = |(name, pool): (&str, &Arc<dyn Pool>)| {
+            let any: Arc<dyn Any + Send + Sync> = pool.clone();
+            let (jemalloc, stream) = (any.clone().downcast().ok(), any.downcast().ok());
+            Handle { jemalloc, stream, pool: pool.clone(), name: c_string(name.into()) }
+        };
+        *out = Box::into_raw(Box::new(Set { handles: pools.iter().map(handle).collect(), pools }));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn umpool_open(config_text: *const c_char, out: Out<'_, *mut Set>) -> c_int {
+    // SAFETY: the caller passes a C string.
+    open(out, || Config::parse(&unsafe { string(config_text) }?.to_string_lossy())?.open())
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn umpool_open_file(path: *const c_char, out: Out<'_, *mut Set>) -> c_int {
+    // SAFETY: the caller passes a C string or null.
+    let path = unsafe { string(path) }.map(|path| OsStr::from_bytes(path.to_bytes()));
+    open(out, || path.map_or_else(|_| Config::from_env(), Config::from_path)?.open())
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn umpool_open_on_device(
+    config_text: *const c_char,
+    name: *const c_char,
+    device: u32,
+    out: Out<'_, *mut Set>,
+) -> c_int {
+    open(out, || {
+        // SAFETY: the caller passes C strings.
+        let (text, name) = unsafe { (string(config_text)?.to_string_lossy(), string(name)?.to_string_lossy()) };
+        let pool = Config::parse(&text)?.with_device(device).open_pool(&name)?;
+        Ok([(name.into_owned(), pool)].into_iter().collect())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn umpool_get(set: Option<&Set>, name: *const c_char, out: Out<'_, *const Handle>) -> c_int {
+    status(|| {
+        let (out, set) = (required(out)?.write(std::ptr::null()), required(set)?);
+        // SAFETY: the caller passes a C string.
+        let pool = set.pools.get(&unsafe { string(name) }?.to_string_lossy())?;
+        *out = required(set.handles.iter().find(|handle| Arc::ptr_eq(&handle.pool, pool)))?;
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn umpool_name(set: Option<&Set>, index: usize) -> *const c_char {
+    set.and_then(|set| set.handles.get(index)).map_or(std::ptr::null(), |handle| handle.name.as_ptr())
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn umpool_close(set: Option<Box<Set>>) {
+    status(|| {
+        drop(set);
+        Ok(())
+    });
+}

@@ -1,0 +1,73 @@
+//! Stream-ordered calls and graph capture.
+
+use crate::errors::{block, required, status};
+use crate::sets::Handle;
+use api::{Scope, Stream};
+use std::ffi::{c_int, c_void};
+use std::ptr::NonNull;
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn umpool_alloc_async(
+    handle: Option<&Handle>,
+    size: usize,
+    align: usize,
+    stream: Stream,
+) -> *mut c_void {
+    // SAFETY: the caller's promise.
+    block(|| unsafe {
+        let handle = required(handle)?;
+        match &handle.stream {
+            Some(pool) => api::Pool::alloc_async(&**pool, size, align, stream),
+            None => handle.pool.alloc_async(size, align, stream),
+        }
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn umpool_free_async(handle: Option<&Handle>, ptr: Option<NonNull<u8>>, stream: Stream) -> c_int {
+    let Some(ptr) = ptr else { return 0 };
+    // SAFETY: the caller's promise.
+    status(|| unsafe {
+        let handle = required(handle)?;
+        match &handle.stream {
+            Some(pool) => api::Pool::free_async(&**pool, ptr, stream),
+            None => handle.pool.free_async(ptr, stream),
+        }
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn umpool_record_use(handle: Option<&Handle>, ptr: Option<NonNull<u8>>, stream: Stream) -> c_int {
+    // SAFETY: the caller's promise.
+    status(|| unsafe { required(handle)?.pool.record_use(required(ptr)?, stream) })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn umpool_stream_attach(handle: Option<&Handle>, stream: Stream) -> c_int {
+    // SAFETY: the caller's promise.
+    status(|| unsafe { required(handle)?.pool.attach(stream, None) })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn umpool_stream_detach(handle: Option<&Handle>, stream: Stream) -> c_int {
+    status(|| required(handle)?.pool.detach(stream))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn umpool_scope_create() -> Box<Scope> {
+    Box::default()
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn umpool_scope_destroy(_scope: Option<Box<Scope>>) {}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn umpool_begin_capture(handle: Option<&Handle>, stream: Stream, scope: Option<&Scope>) -> c_int {
+    // SAFETY: the caller's promise.
+    status(|| unsafe { required(handle)?.pool.begin_capture(stream, &scope.cloned().unwrap_or_default()) })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn umpool_end_capture(handle: Option<&Handle>, stream: Stream) -> c_int {
+    status(|| required(handle)?.pool.end_capture(stream))
+}

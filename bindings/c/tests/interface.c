@@ -1,0 +1,87 @@
+/* Calls each function of the header, rightly and wrongly. */
+#undef NDEBUG
+#include <assert.h>
+#include <stdio.h>
+#include <string.h>
+#include <umpool.h>
+
+static const char CONFIG[] = "providers.ram.kind = 'os'\nproviders.gpu.kind = 'sim'\n"
+                             "pools.host.provider = 'ram'\npools.device.provider = 'gpu'\n";
+static umpool_pool *host, *device;
+
+static uint64_t figure(umpool_pool *pool, const char *name) {
+  uint64_t value;
+  assert(umpool_stat(pool, name, &value) == 0);
+  return value;
+}
+
+static void give_up_block(size_t requested, void *block) {
+  assert(requested == 60 << 20);
+  assert(umpool_free(device, block) == 0);
+}
+
+static void test_opening(void) {
+  umpool_set *set;
+  assert(strcmp(umpool_last_error(), "") == 0);
+  assert(umpool_open("[pools.main]\nkind = ", &set) == UMPOOL_INVALID_INPUT && set == NULL);
+  assert(strstr(umpool_last_error(), "config:2"));
+  assert(umpool_open(NULL, &set) == UMPOOL_INVALID_ARGUMENT && umpool_open(CONFIG, NULL) == UMPOOL_INVALID_ARGUMENT);
+  assert(umpool_open_file("no such file", &set) == UMPOOL_INVALID_INPUT);
+  assert(umpool_open_on_device(CONFIG, "device", 3, &set) == 0);
+  assert(strcmp(umpool_name(set, 0), "device") == 0 && umpool_name(set, 1) == NULL);
+  assert(umpool_get(set, "devise", &device) == UMPOOL_INVALID_INPUT && strstr(umpool_last_error(), "`device`"));
+  umpool_close(set);
+  umpool_close(NULL);
+}
+
+static void test_blocks(void) {
+  size_t usable;
+  char *block = umpool_alloc_zeroed(host, 10, 10, 64);
+  assert(block && (uintptr_t)block % 64 == 0 && block[99] == 0);
+  strcpy(block, "kept");
+  block = umpool_realloc(host, block, 1 << 20, 0);
+  assert(strcmp(block, "kept") == 0 && umpool_usable_size(host, block, &usable) == 0 && usable >= 1 << 20);
+  assert(umpool_free(host, block + 16) == UMPOOL_INVALID_POINTER && umpool_free(device, block) == UMPOOL_INVALID_POINTER);
+  assert(umpool_free_any(block) == 0 && umpool_free(host, block) == UMPOOL_INVALID_POINTER);
+  assert(umpool_free(host, NULL) == 0 && umpool_alloc(NULL, 1, 0) == NULL);
+  assert(umpool_alloc(host, 8, 24) == NULL && umpool_last_error_kind() == UMPOOL_INVALID_ARGUMENT);
+  assert(umpool_alloc(host, SIZE_MAX, 0) == NULL && umpool_alloc_zeroed(host, SIZE_MAX, 2, 0) == NULL);
+  assert(umpool_trim(host, 0) == 0 && figure(host, "held_bytes") == 0 && figure(host, "peak_held_bytes") > 0);
+  assert(umpool_reset_peaks(host) == 0 && figure(host, "peak_held_bytes") == 0);
+}
+
+static void test_streams(void) {
+  void *a = (void *)0x100, *b = (void *)0x200;
+  umpool_scope *scope = umpool_scope_create();
+  assert(umpool_stream_attach(device, a) == 0);
+  assert(umpool_begin_capture(device, a, scope) == 0 && umpool_end_capture(device, a) == 0);
+  assert(umpool_end_capture(device, a) == UMPOOL_INVALID_ARGUMENT);
+  umpool_scope_destroy(scope);
+  void *block = umpool_alloc_async(device, 1 << 20, 256, a);
+  assert(block && figure(device, "live_bytes") == 1 << 20 && umpool_record_use(device, block, b) == 0);
+  assert(umpool_free_async(device, block, a) == 0 && umpool_free_async(device, block, a) == UMPOOL_INVALID_POINTER);
+  assert(umpool_stream_detach(device, a) == 0 && umpool_stream_detach(device, a) == UMPOOL_INVALID_ARGUMENT);
+}
+
+static void test_limits(void) {
+  assert(figure(device, "limit_bytes") == UINT64_MAX && umpool_set_limit(device, 100 << 20) == 0);
+  void *first = umpool_alloc(device, 60 << 20, 0);
+  assert(umpool_alloc(device, 60 << 20, 0) == NULL && umpool_last_error_kind() == UMPOOL_OUT_OF_MEMORY);
+  assert(umpool_last_native_code() == 0 && umpool_on_out_of_memory(device, give_up_block, first) == 0);
+  void *second = umpool_alloc(device, 60 << 20, 0);
+  assert(second && umpool_free(device, second) == 0);
+}
+
+int main(void) {
+  umpool_set *set;
+  test_opening();
+  assert(umpool_open(CONFIG, &set) == 0 && umpool_get(set, "host", &host) == 0 && umpool_get(set, "device", &device) == 0);
+  test_blocks();
+  test_streams();
+  test_limits();
+  assert(strstr(umpool_stats_json(set), "\"out_of_memory_errors\":1"));
+  assert(strstr(umpool_stats_prometheus(set), "umpool_live_bytes{pool=\"device\""));
+  umpool_close(set);
+  printf("the C interface of umpool %s works\n", umpool_version());
+  return 0;
+}

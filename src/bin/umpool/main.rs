@@ -1,0 +1,64 @@
+//! The `umpool` command.
+
+mod compare;
+mod inspect;
+mod output;
+mod replay;
+mod trace;
+mod verify;
+
+use clap::{CommandFactory, Parser};
+use std::{path::PathBuf, process::ExitCode};
+use umpool::{ErrorKind, Result};
+
+/// Memory pools for CUDA, OpenCL and host memory.
+///
+/// Exit status: 0 done, 1 the run failed, 2 bad usage or input. RUST_LOG=debug logs more.
+#[derive(Parser)]
+#[command(name = "umpool", version)]
+enum Command {
+    /// List the devices of every backend
+    Devices {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Check a config file, without its devices, and print it with every default filled in
+    Check {
+        /// The config file
+        config: PathBuf,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print a commented config file to start from
+    Preset {
+        #[arg(value_parser = ["host", "cuda", "opencl"])]
+        name: String,
+    },
+    /// Run allocation traces through pools, and compare their memory and time
+    Replay(compare::Options),
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+fn run(command: Command) -> Result<()> {
+    match command {
+        Command::Devices { json } => inspect::devices(json),
+        Command::Check { config, json } => inspect::check(&config, json),
+        Command::Preset { name } => output::print(umpool::Config::preset(&name)?.trim_end()),
+        Command::Replay(options) => compare::run(&options),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "umpool", &mut script);
+            output::print(String::from_utf8_lossy(&script))
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    env_logger::Builder::from_env(env_logger::Env::default().default_filter_or("warn")).format_timestamp(None).init();
+    let Err(error) = run(Command::parse()) else { return ExitCode::SUCCESS };
+    output::note(format_args!("error: {error}"));
+    ExitCode::from(if error.kind() == ErrorKind::InvalidInput { 2 } else { 1 })
+}

@@ -1,0 +1,57 @@
+//! Tables, JSON, notes and progress bars. Results go to standard output, and all else to standard error.
+
+use comfy_table::{CellAlignment, Table, presets};
+use indicatif::{ProgressBar, ProgressStyle};
+use std::fmt::Display;
+use std::io::{self, Write};
+use umpool::{Error, ErrorKind, Result};
+
+/// Spells out control characters, so that text from a file cannot steer the terminal.
+pub fn plain(text: impl Display) -> String {
+    text.to_string()
+        .chars()
+        .map(|c| if c.is_control() { c.escape_debug().collect() } else { String::from(c) })
+        .collect()
+}
+
+/// A reader that has seen enough, such as `head`, is no error.
+pub fn print(text: impl Display) -> Result<()> {
+    match writeln!(io::stdout(), "{text}") {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(Error::new(ErrorKind::Native, error.to_string()))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub fn note(text: impl Display) {
+    let _ = writeln!(io::stderr(), "{}", plain(text));
+}
+
+pub fn json(value: &impl serde::Serialize) -> Result<()> {
+    print(serde_json::to_string_pretty(value).map_err(|error| Error::new(ErrorKind::Native, error.to_string()))?)
+}
+
+/// Prints a table whose columns from `first_number` on are aligned right.
+pub fn table<const N: usize>(
+    header: [&str; N],
+    first_number: usize,
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> Result<()> {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_header(header).add_rows(rows.into_iter().map(|row| row.map(plain)));
+    table.column_iter_mut().skip(first_number).for_each(|column| column.set_cell_alignment(CellAlignment::Right));
+    print(table.trim_fmt())
+}
+
+/// A bar that shows only on a terminal, and clears itself when dropped.
+pub fn progress(what: impl Display, steps: u64) -> ProgressBar {
+    let style =
+        ProgressStyle::with_template("{msg} {wide_bar} {percent}%").unwrap_or_else(|_| ProgressStyle::default_bar());
+    ProgressBar::new(steps).with_style(style).with_message(plain(what)).with_finish(indicatif::ProgressFinish::AndClear)
+}
+
+/// `part / whole` to three places.
+pub fn ratio(part: usize, whole: usize) -> String {
+    if whole == 0 { "-".into() } else { format!("{:.3}", part as f64 / whole as f64) }
+}

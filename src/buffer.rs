@@ -1,0 +1,189 @@
+//! Safe ownership of a block.
+
+use crate::{Access, Error, MemoryKind, Pool, Result};
+use bytemuck::Pod;
+use std::ops::{Deref, DerefMut};
+use std::{fmt, ptr::NonNull, sync::Arc};
+
+/// Owns a block of any kind of memory as `len` values of `T`, and keeps its pool alive.
+///
+/// Every method finishes its work before it returns. Work that you queue on [`as_ptr`](Self::as_ptr) must be done
+/// before the buffer is used or dropped; the buffers of the interop modules see to that themselves.
+///
+/// ```
+/// # use umpool::{Buffer, Platform, ProviderKind};
+/// let pool = Platform::new(ProviderKind::Os)?.device_pool(0)?;
+/// let mut buffer = Buffer::from_slice(&pool, &[1u32, 2, 3])?;
+/// buffer.map()?[0] = 7;
+/// assert_eq!(buffer.to_vec()?, [7, 2, 3]);
+/// # Ok::<(), umpool::Error>(())
+/// ```
+pub struct Buffer<T: Pod = u8> {
+    pool: Arc<dyn Pool>,
+    ptr: NonNull<T>,
+    len: usize,
+    /// Stays set if a guard is forgotten, so that the next use can end the mapping.
+    is_mapped: bool,
+}
+
+// SAFETY: the buffer owns its plain data, and pools are `Send` and `Sync`.
+unsafe impl<T: Pod + Send> Send for Buffer<T> {}
+// SAFETY: a shared buffer only reads.
+unsafe impl<T: Pod + Sync> Sync for Buffer<T> {}
+
+impl<T: Pod> Buffer<T> {
+    /// Allocates `len` zeros.
+    pub fn zeroed(pool: &Arc<dyn Pool>, len: usize) -> Result<Self> {
+        Self::zeroed_aligned(pool, len, 0)
+    }
+
+    /// Allocates `len` zeros, aligned to at least `align`.
+    pub fn zeroed_aligned(pool: &Arc<dyn Pool>, len: usize, align: usize) -> Result<Self> {
+        let align = if align == 0 || align.is_power_of_two() { align.max(align_of::<T>()) } else { align };
+        let ptr = pool.alloc_zeroed(len, size_of::<T>(), align)?.cast();
+        Ok(Self { pool: pool.clone(), ptr, len, is_mapped: false })
+    }
+
+    /// Allocates a copy of `values`.
+    pub fn from_slice(pool: &Arc<dyn Pool>, values: &[T]) -> Result<Self> {
+        let ptr = pool.alloc(size_of_val(values), align_of::<T>())?.cast();
+        let mut buffer = Self { pool: pool.clone(), ptr, len: values.len(), is_mapped: false };
+        buffer.write(0, values)?;
+        Ok(buffer)
+    }
+
+    /// The number of values.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether it has no values.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The pool that it came from.
+    pub fn pool(&self) -> &Arc<dyn Pool> {
+        &self.pool
+    }
+
+    /// The block's address, which the host may be unable to touch.
+    pub fn as_ptr(&self) -> NonNull<T> {
+        self.ptr
+    }
+
+    fn start_of(&self, start: usize, count: usize) -> Result<NonNull<u8>> {
+        if start.checked_add(count).is_none_or(|end| end > self.len) {
+            return Err(Error::argument(format!(
+                "{count} values from {start} pass the end of a buffer of {}",
+                self.len
+            )));
+        }
+        Ok(self.ptr.map_addr(|address| address.saturating_add(start * size_of::<T>())).cast())
+    }
+
+    /// Copies `values` in, from index `start` on.
+    pub fn write(&mut self, start: usize, values: &[T]) -> Result<()> {
+        self.unmap()?;
+        // SAFETY: the range lies in the block, which is borrowed exclusively.
+        unsafe { self.pool.provider().write(self.start_of(start, values.len())?, bytes_of(values)) }
+    }
+
+    /// Fills `values` with those from index `start` on.
+    pub fn read(&self, start: usize, values: &mut [T]) -> Result<()> {
+        let (from, size) = (self.start_of(start, values.len())?, size_of_val(values));
+        // SAFETY: any bytes are a `T`. The range lies in the block and is initialised, and a mapped block is host memory.
+        unsafe {
+            let to = std::slice::from_raw_parts_mut(values.as_mut_ptr().cast::<u8>(), size);
+            if self.is_mapped {
+                to.as_mut_ptr().copy_from_nonoverlapping(from.as_ptr(), size);
+                return Ok(());
+            }
+            self.pool.provider().read(to, from)
+        }
+    }
+
+    /// Copies every value to the host.
+    pub fn to_vec(&self) -> Result<Vec<T>> {
+        let mut values = Vec::new();
+        values
+            .try_reserve_exact(self.len)
+            .map_err(|_| Error::new(crate::ErrorKind::OutOfMemory, "the host has no room"))?;
+        values.resize(self.len, T::zeroed());
+        self.read(0, &mut values)?;
+        Ok(values)
+    }
+
+    /// Lends the values to the host as a slice. This works for private OS memory and for SVM.
+    ///
+    /// It refuses CUDA's pinned and managed memory, because safe code can start an asynchronous copy on a slice of
+    /// those; and shared memory, which another process can change.
+    pub fn map(&mut self) -> Result<Mapped<'_, T>> {
+        let info = self.pool.provider().info();
+        let is_private = matches!(info.memory, MemoryKind::System | MemoryKind::Coarse | MemoryKind::Fine);
+        if !is_private || !matches!(info.access, Access::Direct | Access::Mapped) {
+            return Err(Error::unsupported("this memory cannot be lent as a slice; use read and write"));
+        }
+        if !self.is_mapped {
+            // SAFETY: the range is the block, which is borrowed exclusively.
+            unsafe { self.pool.provider().map(self.ptr.cast(), self.len * size_of::<T>()) }?;
+            self.is_mapped = true;
+        }
+        Ok(Mapped(self))
+    }
+
+    pub(crate) fn unmap(&mut self) -> Result<()> {
+        if self.is_mapped {
+            // SAFETY: the block is mapped, and `&mut self` shows that no slice of it is left.
+            unsafe { self.pool.provider().unmap(self.ptr.cast()) }?;
+            self.is_mapped = false;
+        }
+        Ok(())
+    }
+}
+
+fn bytes_of<T: Pod>(values: &[T]) -> &[u8] {
+    bytemuck::try_cast_slice(values).unwrap_or_default()
+}
+
+impl<T: Pod> Drop for Buffer<T> {
+    fn drop(&mut self) {
+        // SAFETY: the block is this buffer's. One that stays mapped is left live, so that nobody else gets it so.
+        let mut release = || self.unmap().and_then(|()| unsafe { self.pool.free(self.ptr.cast()) });
+        if let Err(error) = release().or_else(|_| release()) {
+            log::error!("a buffer could not be freed: {error}");
+        }
+    }
+}
+
+impl<T: Pod> fmt::Debug for Buffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} values at {:p} from a {:?}", self.len, self.ptr, self.pool)
+    }
+}
+
+/// A buffer's values, lent to the host until this is dropped.
+pub struct Mapped<'a, T: Pod>(&'a mut Buffer<T>);
+
+impl<T: Pod> Deref for Mapped<'_, T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        // SAFETY: the block is mapped, aligned and initialised, and the guard borrows it exclusively.
+        unsafe { NonNull::slice_from_raw_parts(self.0.ptr, self.0.len).as_ref() }
+    }
+}
+
+impl<T: Pod> DerefMut for Mapped<'_, T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        // SAFETY: as in `deref`.
+        unsafe { NonNull::slice_from_raw_parts(self.0.ptr, self.0.len).as_mut() }
+    }
+}
+
+impl<T: Pod> Drop for Mapped<'_, T> {
+    fn drop(&mut self) {
+        // After a failure the buffer tries again, and reports it then.
+        let _ = self.0.unmap();
+    }
+}

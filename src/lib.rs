@@ -1,0 +1,37 @@
+//! Memory pools for CUDA, OpenCL and host memory.
+//!
+//! A [`Provider`] takes large pieces of memory from a driver or the OS, and a [`Pool`] hands them out in blocks. Get a
+//! pool from a [`Config`], from a [`Platform`] or [`Context`], or from [`ProviderParams`] and [`PoolParams`].
+//! A [`Buffer`] owns a block safely.
+//!
+//! ```
+//! use umpool::{Buffer, Config};
+//!
+//! let pools = Config::parse("providers.ram.kind = 'os'\npools.main.limit = '1GiB'")?.open()?;
+//! let pool = pools.get("main")?;
+//! let mut buffer = Buffer::<f32>::zeroed(pool, 1024)?;
+//! buffer.write(0, &[1.0, 2.0])?;
+//! assert_eq!(buffer.to_vec()?[..3], [1.0, 2.0, 0.0]);
+//! assert_eq!(pool.stats().live_bytes, 4096);
+//! # Ok::<(), umpool::Error>(())
+//! ```
+
+mod buffer;
+mod config;
+mod platform;
+mod pool_set;
+
+pub use buffer::{Buffer, Mapped};
+pub use config::{Config, Settings, register_pool_kind, register_provider_kind};
+pub use platform::{Context, Platform};
+pub use pool_set::PoolSet;
+pub use umpool_pools::{Block, BucketStats, Limit, OutOfMemoryHandler, Pool, PoolKind, PoolParams, Scope, SharedLimit};
+pub use umpool_pools::{Stats, free, lookup, register};
+pub use umpool_providers::{Access, Advice, Bytes, Device, DriverContext, Error, ErrorKind, Event, HugePages, Keep};
+pub use umpool_providers::{Location, MemoryKind, NumaPolicy, OutOfMemory, OwnedStream, Page, Pages, Provider};
+pub use umpool_providers::{
+    ProviderInfo, ProviderKind, ProviderParams, Result, Stream, Streams, Value, parse_size, sim,
+};
+
+#[doc(hidden)]
+pub use umpool_pools::concrete;

@@ -1,0 +1,201 @@
+//! Failing providers and drivers.
+
+use crate::support::*;
+use std::sync::{Arc, Mutex};
+use umpool::sim::{FAULT_CODE, Sim};
+use umpool::{ErrorKind, Limit, Pool, PoolKind, PoolParams, ProviderKind, ProviderParams, Result, Scope, Stream};
+use umpool_providers::faults::with_fault;
+
+/// Repeats a call that fails, which must have kept the injected code and changed nothing.
+#[track_caller]
+fn again<T>(code: i32, mut call: impl FnMut() -> Result<T>) -> T {
+    call().unwrap_or_else(|error| {
+        assert!(error.native_code() == Some(code) || error.kind() == ErrorKind::OutOfMemory, "{error}");
+        call().unwrap()
+    })
+}
+
+/// Grows, stitches, waits across streams, holds a block back, trims, and leaves blocks for the teardown.
+fn exercise(pool: &Arc<dyn Pool>, [a, b]: [Stream; 2], code: i32, launch: impl Fn(Stream, std::ptr::NonNull<u8>)) {
+    let alloc = |size, stream| again(code, || unsafe { pool.alloc_async(size, 0, stream) });
+    let free = |block, stream| {
+        launch(stream, block);
+        again(code, || unsafe { pool.free_async(block, stream) })
+    };
+    again(code, || unsafe { pool.attach(a, None) });
+    let blocks = [4 * MIB, 4 * MIB, 4 * MIB, 100].map(|size| alloc(size, a));
+    [0, 2].into_iter().for_each(|index| free(blocks[index], a));
+    let stitched = alloc(9 * MIB, b);
+    again(code, || unsafe { pool.record_use(stitched, a) });
+    free(stitched, b);
+    free(blocks[3], b);
+    let aligned = again(code, || pool.alloc(1000, 2 * MIB));
+    again(code, || unsafe { pool.free(aligned) });
+    again(code, || pool.trim(0));
+    again(code, || pool.detach(a));
+    assert_eq!(pool.stats().live_blocks, 1);
+    free(alloc(7 * MIB, b), b);
+}
+
+#[test]
+fn any_one_provider_call_may_fail() {
+    let pools = every_kind().chain([stream_pool().pages(false), stream_pool().cross_stream_wait(false)]);
+    for (params, kind) in
+        pools.flat_map(|params| [(params.clone(), ErrorKind::Native), (params, ErrorKind::OutOfMemory)])
+    {
+        for skip in 0.. {
+            let device = provider(ProviderKind::Sim);
+            let (sim, streams) = (Sim::of(&*device).unwrap(), [1, 2].map(sim_stream));
+            sim.fail_call(skip, kind);
+            let pool = again(FAULT_CODE, || params.build(device.clone()));
+            exercise(&pool, streams, FAULT_CODE, |stream, block| _ = sim.launch(stream, block, 1));
+            let scope = Scope::new();
+            again(FAULT_CODE, || unsafe { pool.begin_capture(streams[1], &scope) });
+            sim.begin_capture(&streams[1..]);
+            let captured = again(FAULT_CODE, || unsafe { pool.alloc_async(MIB, 0, streams[1]) });
+            again(FAULT_CODE, || unsafe { pool.free_async(captured, streams[1]) });
+            drop((sim.end_capture(streams[1]), scope));
+            again(FAULT_CODE, || pool.end_capture(streams[1]));
+            drop(pool);
+            let usage = sim.usage();
+            assert_eq!(
+                (usage.used_bytes, usage.reserved_bytes, usage.events, sim.violations()),
+                (0, 0, 0, vec![]),
+                "{params:?}, call {skip}"
+            );
+            if usage.calls <= skip {
+                assert!(skip > 20);
+                break;
+            }
+        }
+    }
+}
+
+/// Fails each driver call in turn, from opening the provider to closing it, and counts what was made and released.
+fn sweep(provider: ProviderParams, kind: PoolKind, code: i32, pairs: &[(&[&str], &str)]) {
+    for fail in 0.. {
+        let calls = with_fault(fail, code, || {
+            let device = again(code, || provider.build());
+            let owned = [(); 2].map(|()| again(code, || device.streams().unwrap().create()));
+            exercise(
+                &PoolParams::new(kind).build(device).unwrap(),
+                owned.each_ref().map(|owned| owned.stream()),
+                code,
+                |_, _| (),
+            );
+        });
+        let count = |names: &[&str]| calls.iter().filter(|(name, made)| names.contains(name) && *made).count();
+        for (makers, releaser) in pairs {
+            // A handle's release is tried once, so the one that was made to fail is lost. Memory is never lost.
+            let excused = calls.get(fail).is_some_and(|(name, _)| name == releaser)
+                && !releaser.contains("Mem")
+                && !releaser.contains("SVM");
+            assert_eq!(
+                count(makers),
+                count(&[releaser]) + excused as usize,
+                "{releaser} after failing {:?}",
+                calls.get(fail)
+            );
+        }
+        if calls.len() <= fail {
+            break;
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs OpenCL"]
+fn any_one_opencl_call_may_fail() {
+    let queues: &[&str] = &["clCreateCommandQueueWithProperties", "clRetainCommandQueue"];
+    let events: &[&str] = &["clEnqueueMarkerWithWaitList", "clEnqueueBarrierWithWaitList"];
+    let pairs = [(&["clSVMAlloc"][..], "clSVMFree"), (queues, "clReleaseCommandQueue"), (events, "clReleaseEvent")];
+    sweep(ProviderParams::new(ProviderKind::OpenCl), PoolKind::Stream, -30, &pairs);
+}
+
+#[test]
+#[ignore = "needs OpenCL"]
+fn a_refused_opencl_queue_keeps_its_code_and_a_null_one_is_an_error() {
+    let params = ProviderParams::new(ProviderKind::OpenCl);
+    let device = params.build().unwrap();
+    for (code, text) in [(-30, "clCreateCommandQueueWithProperties: CL_INVALID_VALUE (-30)"), (0, "null")] {
+        with_fault(0, code, || assert!(device.streams().unwrap().create().err().unwrap().to_string().contains(text)));
+    }
+}
+
+#[cfg(feature = "cuda")]
+#[test]
+#[ignore = "needs a GPU"]
+fn any_one_gpu_driver_call_may_fail() {
+    let _turn = cuda::gpu();
+    let pairs: [(&[&str], &str); 6] = [
+        (&["cuDevicePrimaryCtxRetain"], "cuDevicePrimaryCtxRelease"),
+        (&["cuStreamCreate"], "cuStreamDestroy"),
+        (&["cuEventCreate"], "cuEventDestroy"),
+        (&["cuMemCreate"], "cuMemRelease"),
+        (&["cuMemAddressReserve"], "cuMemAddressFree"),
+        (&["cuMemAlloc"], "cuMemFree"),
+    ];
+    for kind in [PoolKind::Stream, PoolKind::Jemalloc] {
+        sweep(ProviderParams::new(ProviderKind::Cuda), kind, 1, &pairs);
+    }
+    let device = provider(ProviderKind::Cuda);
+    let error = device.alloc(1 << 40, 256).unwrap_err();
+    assert_eq!(
+        (error.kind(), error.to_string().as_str()),
+        (ErrorKind::OutOfMemory, "cuMemAlloc: CUDA_ERROR_OUT_OF_MEMORY (2)")
+    );
+}
+
+#[test]
+fn frees_succeed_while_the_provider_refuses_everything() {
+    for params in every_kind() {
+        let (pool, mut rng) = (on_sim(params), fastrand::Rng::with_seed(1));
+        let blocks: Vec<_> = (0..3000).map(|_| pool.alloc(any_size(&mut rng, 22), 0).unwrap()).collect();
+        sim(&pool).refuse(true);
+        blocks.into_iter().for_each(|block| unsafe { pool.free(block) }.unwrap());
+        let error = pool.alloc(10 * GIB, 0).unwrap_err();
+        assert_eq!((error.kind(), error.native_code(), pool.stats().held_bytes), (ErrorKind::OutOfMemory, Some(2), 0));
+    }
+}
+
+#[test]
+fn a_refusal_is_met_by_trimming_and_other_errors_pass_through() {
+    for params in
+        every_kind().map(|params| if params.kind() == PoolKind::Stream { params.pages(false) } else { params })
+    {
+        let pool = params.build(ProviderParams::new(ProviderKind::Sim).size(64 * MIB).build().unwrap()).unwrap();
+        [(); 4]
+            .map(|()| pool.alloc(MIB, 0).unwrap())
+            .into_iter()
+            .for_each(|block| unsafe { pool.free(block) }.unwrap());
+        unsafe { pool.free(pool.alloc(62 * MIB, 0).unwrap()) }.unwrap();
+        pool.trim(0).unwrap();
+        sim(&pool).fail_call(0, ErrorKind::Native);
+        assert_eq!(pool.alloc(MIB, 0).unwrap_err().to_string(), "simAlloc: SIM_ERROR_INJECTED (999)");
+    }
+}
+
+#[test]
+fn a_handler_may_free_blocks_before_the_error() {
+    for params in every_kind() {
+        let pool = on_sim(params.limit(Limit::Bytes(16 * MIB)));
+        let (spare, weak) = (Mutex::new(Some(pool.alloc(12 * MIB, 0).unwrap().addr())), Arc::downgrade(&pool));
+        let handler = move |state: &umpool::OutOfMemory| {
+            let pool = weak.upgrade().unwrap();
+            assert_eq!((state.requested_bytes, state.live_bytes), (12 * MIB, 12 * MIB));
+            assert!(pool.alloc(12 * MIB, 0).is_err());
+            spare
+                .lock()
+                .unwrap()
+                .take()
+                .inspect(|&spare| unsafe { pool.free(std::ptr::NonNull::with_exposed_provenance(spare)) }.unwrap());
+        };
+        pool.on_out_of_memory(Arc::new(handler)).unwrap();
+        pool.alloc(12 * MIB, 0).unwrap();
+        let text = pool.alloc(12 * MIB, 0).unwrap_err().to_string();
+        assert!(
+            text.contains("asked for 12.00 MiB, with 12.00 MiB live") && text.contains("a limit of 16.00 MiB"),
+            "{text}"
+        );
+    }
+}

@@ -1,0 +1,24 @@
+//! Tests of the library through its public interface.
+//!
+//! Those with `opencl` in their names need an OpenCL driver, and those with `gpu` a CUDA device. Both are ignored unless
+//! asked for, and then fail without it.
+#![allow(clippy::undocumented_unsafe_blocks, reason = "each test owns the blocks and streams that it passes")]
+
+mod buffers;
+mod capture;
+mod cli;
+mod config;
+mod conformance;
+mod disjoint;
+mod faults;
+#[cfg(feature = "cuda")]
+mod gpu;
+mod jemalloc;
+#[cfg(feature = "opencl")]
+mod opencl;
+mod order_model;
+mod process;
+mod providers;
+mod stitching;
+mod streams;
+mod support;

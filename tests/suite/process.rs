@@ -1,0 +1,121 @@
+//! Fork, and process exit.
+
+use crate::support::*;
+use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use umpool::{ErrorKind, Pool, PoolKind, ProviderKind, Stream};
+
+/// Runs `work` in a forked child, and says whether it gave true within ten seconds.
+fn in_child(work: impl FnOnce() -> bool) -> bool {
+    let mut status = -1;
+    unsafe {
+        match libc::fork() {
+            0 => {
+                libc::alarm(10);
+                libc::_exit(!std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).unwrap_or(false) as i32)
+            }
+            child => libc::waitpid(child, &mut status, 0),
+        };
+    }
+    status == 0
+}
+
+#[test]
+fn a_fork_amid_other_threads_leaves_private_pools_working_and_the_rest_refusing() {
+    let by_chunks =
+        every_kind().map(|params| if params.kind() == PoolKind::Stream { params.pages(false) } else { params });
+    let (private, stop): (Vec<_>, _) = (by_chunks.map(on_os).collect(), AtomicBool::new(false));
+    let others: Vec<_> = every_kind().map(on_sim).chain([on_os(stream_pool())]).collect();
+    let round = |pools: &[Arc<dyn Pool>], size| {
+        pools.iter().all(|pool| pool.alloc(size, 0).and_then(|block| unsafe { pool.free(block) }).is_ok())
+    };
+    let kept: Vec<_> = private.iter().chain(&others).map(|pool| (pool, pool.alloc_zeroed(1, 64, 0).unwrap())).collect();
+    let all_passed = std::thread::scope(|scope| {
+        for size in [64, 300_000] {
+            let (private, others, stop) = (&private, &others, &stop);
+            scope.spawn(move || {
+                while !stop.load(Relaxed) {
+                    assert!(round(private, size) && round(others, size))
+                }
+            });
+        }
+        let child = || {
+            let refuses = |(pool, block): &(&Arc<dyn Pool>, _)| {
+                let kinds = [kind_of(pool.alloc(64, 0)), kind_of(unsafe { pool.free(*block) }), kind_of(pool.trim(0))];
+                kinds == [ErrorKind::Forked; 3]
+            };
+            let works = |(pool, block): &(&Arc<dyn Pool>, _)| {
+                unsafe { pool.provider().fill(*block, 1, 64).and(pool.free(*block)) }.and(pool.trim(0)).is_ok()
+            };
+            round(&private, 64)
+                && round(&private, 300_000)
+                && kept[..4].iter().all(works)
+                && kept[4..].iter().all(refuses)
+        };
+        let all_passed = (0..40).all(|_| in_child(child));
+        stop.store(true, Relaxed);
+        all_passed
+    });
+    assert!(all_passed);
+    kept.iter().for_each(|(pool, block)| assert_filled(pool, *block, 64, 0));
+}
+
+#[test]
+fn a_child_that_drops_a_pool_releases_nothing() {
+    let mut pool = Some(on_os(stream_pool()));
+    let block = pool.as_ref().unwrap().alloc(MIB, 0).unwrap();
+    unsafe { block.write_bytes(5, MIB) };
+    assert!(in_child(|| pool.take().is_some()));
+    assert_filled(&pool.unwrap(), block, MIB, 5);
+}
+
+/// In a new process: leaves global pools with live blocks and events, closes half of them late, and exits.
+fn exits_cleanly(test: &str, kind: ProviderKind, runs: usize) {
+    static POOLS: OnceLock<std::sync::Mutex<Vec<Arc<dyn Pool>>>> = OnceLock::new();
+    extern "C" fn close_late() {
+        POOLS.get().unwrap().lock().unwrap().truncate(4);
+    }
+    if std::env::var_os("UMPOOL_TEST_CHILD").is_some() {
+        // Registered before the driver's own handlers, so it runs after them.
+        unsafe { libc::atexit(close_late) };
+        let device = provider(kind);
+        let pools: Vec<_> =
+            every_kind().chain(every_kind()).map(|params| params.build(device.clone()).unwrap()).collect();
+        for pool in &pools {
+            unsafe {
+                pool.alloc(MIB, 0)
+                    .and(pool.free_async(pool.alloc_async(MIB, 0, Stream::DEFAULT).unwrap(), Stream::DEFAULT))
+            }
+            .unwrap();
+        }
+        POOLS.set(pools.into()).unwrap();
+        std::process::exit(0);
+    }
+    let child = || {
+        Command::new(std::env::current_exe().unwrap())
+            .args([test, "--exact", "--include-ignored"])
+            .env("UMPOOL_TEST_CHILD", "1")
+            .output()
+    };
+    for _ in 0..runs / 10 {
+        let outputs = std::thread::scope(|scope| {
+            [(); 10].map(|()| scope.spawn(child)).map(|child| child.join().unwrap().unwrap())
+        });
+        assert!(
+            outputs.iter().all(|output| output.status.success() && output.stdout.starts_with(b"\nrunning 1 test")),
+            "{outputs:?}"
+        );
+    }
+}
+
+#[test]
+fn exit_with_live_blocks_and_events() {
+    exits_cleanly("process::exit_with_live_blocks_and_events", ProviderKind::Sim, 100);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn exit_with_live_blocks_and_events_on_a_gpu() {
+    exits_cleanly("process::exit_with_live_blocks_and_events_on_a_gpu", ProviderKind::Cuda, 100);
+}

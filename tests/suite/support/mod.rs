@@ -1,0 +1,79 @@
+//! Helpers that several tests share.
+
+#[cfg(feature = "cuda")]
+pub mod cuda;
+pub mod wrapped;
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+use umpool::sim::Sim;
+use umpool::{ErrorKind, Pool, PoolKind, PoolParams, Provider, ProviderKind, ProviderParams, Result, Stream};
+
+pub const KIB: usize = 1 << 10;
+pub const MIB: usize = 1 << 20;
+pub const GIB: usize = 1 << 30;
+
+pub fn provider(kind: ProviderKind) -> Arc<dyn Provider> {
+    ProviderParams::new(kind).build().unwrap()
+}
+
+pub fn on_sim(params: PoolParams) -> Arc<dyn Pool> {
+    params.build(provider(ProviderKind::Sim)).unwrap()
+}
+
+pub fn on_os(params: PoolParams) -> Arc<dyn Pool> {
+    params.build(provider(ProviderKind::Os)).unwrap()
+}
+
+pub fn every_kind() -> impl Iterator<Item = PoolParams> {
+    PoolKind::ALL.iter().map(|&kind| PoolParams::new(kind))
+}
+
+pub fn stream_pool() -> PoolParams {
+    PoolParams::new(PoolKind::Stream)
+}
+
+pub fn sim(pool: &Arc<dyn Pool>) -> &Sim {
+    Sim::of(&**pool.provider()).unwrap()
+}
+
+/// On `sim`, any handle is a stream.
+pub fn sim_stream(number: usize) -> Stream {
+    Stream::from_raw((0x10_0000 + number * 0x100) as *mut _)
+}
+
+pub fn offset(ptr: NonNull<u8>, bytes: usize) -> NonNull<u8> {
+    ptr.map_addr(|address| address.saturating_add(bytes))
+}
+
+#[track_caller]
+pub fn kind_of<T: std::fmt::Debug>(result: Result<T>) -> ErrorKind {
+    result.unwrap_err().kind()
+}
+
+#[track_caller]
+pub fn figure(pool: &Arc<dyn Pool>, name: &str) -> usize {
+    pool.stats().get(name).unwrap() as usize
+}
+
+/// A size below `1 << bits`, with each magnitude as likely as the next.
+pub fn any_size(rng: &mut fastrand::Rng, bits: u32) -> usize {
+    let magnitude = rng.u32(0..=bits);
+    rng.usize(..1 << magnitude)
+}
+
+#[track_caller]
+pub fn assert_filled(pool: &Arc<dyn Pool>, block: NonNull<u8>, len: usize, byte: u8) {
+    if pool.provider().info().access != umpool::Access::None {
+        let mut bytes = vec![!byte; len];
+        unsafe { pool.provider().read(&mut bytes, block) }.unwrap();
+        assert!(bytes == vec![byte; len], "{len} bytes at {block:p} are not all {byte}");
+    }
+}
+
+/// Leaves `count` holes of `size`, kept apart by live blocks of the same size, which it returns.
+pub fn comb(pool: &Arc<dyn Pool>, count: usize, size: usize, stream: Stream) -> Vec<NonNull<u8>> {
+    let blocks: Vec<_> = (0..2 * count).map(|_| unsafe { pool.alloc_async(size, 0, stream) }.unwrap()).collect();
+    blocks.iter().step_by(2).for_each(|&block| unsafe { pool.free_async(block, stream) }.unwrap());
+    blocks.into_iter().skip(1).step_by(2).collect()
+}
