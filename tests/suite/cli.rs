@@ -165,3 +165,19 @@ fn devices_and_completions() {
     assert!(shell.json(&["devices"]).as_array().unwrap().iter().any(|device| device["kind"] == "sim"));
     assert!(shell.run(&["completions", "bash"]).1.contains("--verify"));
 }
+
+#[test]
+fn bench_reports_each_pool_beside_its_provider() {
+    let shell = Shell::new();
+    let rows = shell.json(&["bench", "--config", "sim.toml", "--threads", "3", "--workload", "fixed,handoff"]);
+    let names: Vec<_> = rows
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|row| (row["pool"].as_str().unwrap(), row["threads"].as_u64().unwrap()))
+        .collect();
+    assert_eq!(names, [("(raw provider)", 3), ("main", 3), ("(raw provider)", 4), ("main", 4)]);
+    assert!(rows[1]["p999_ns"].as_u64() >= rows[1]["p50_ns"].as_u64() && rows[1]["peak_held_bytes"].as_u64() > Some(0));
+    shell.write("small.toml", format!("{SIM}limit = '4MiB'"));
+    shell.fails(&["bench", "--config", "small.toml", "--workload", "large"], 1, "large on main: out of memory");
+}

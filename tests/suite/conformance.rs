@@ -178,7 +178,7 @@ macro_rules! on {
 }
 
 fn memory(kind: ProviderKind, memory: MemoryKind) -> ProviderParams {
-    ProviderParams::new(kind).memory(memory)
+    ProviderParams::new(kind).memory(memory).device(if kind == ProviderKind::OpenCl { opencl_device() } else { 0 })
 }
 
 on!(os, ProviderParams::new(ProviderKind::Os), 4000, 0);

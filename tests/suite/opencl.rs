@@ -18,11 +18,11 @@ impl Rig {
     pub fn new() -> Self {
         // The provider makes the first calls, since it makes them one thread at a time.
         umpool::Device::list(ProviderKind::OpenCl).unwrap();
-        let context = Context::from_device(&Device::new(get_all_devices(CL_DEVICE_TYPE_ALL).unwrap()[0])).unwrap();
-        let source = "kernel void add(global uint *data, uint value) { data[get_global_id(0)] += value; }";
-        let add =
-            Kernel::create(&Program::create_and_build_from_source(&context, source, "-cl-std=CL2.0").unwrap(), "add")
+        let context =
+            Context::from_device(&Device::new(get_all_devices(CL_DEVICE_TYPE_ALL).unwrap()[opencl_device() as usize]))
                 .unwrap();
+        let source = "kernel void add(global uint *data, uint value) { data[get_global_id(0)] += value; }";
+        let add = Kernel::create(&Program::create_and_build_from_source(&context, source, "").unwrap(), "add").unwrap();
         Self { queue: Arc::new(CommandQueue::create_default(&context, 0).unwrap()), context: Arc::new(context), add }
     }
 

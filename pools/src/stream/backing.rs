@@ -52,7 +52,8 @@ impl Backing {
     fn next_page_size(&self, source: &Source) -> usize {
         let by_size = match source.held() >> 20 {
             0..64 => 2 << 20,
-            64..4096 => 8 << 20,
+            64..256 => 4 << 20,
+            256..4096 => 8 << 20,
             _ => 32 << 20,
         };
         let by_limit = 1 << (source.limit().unwrap_or(usize::MAX) / 128).max(1).ilog2();

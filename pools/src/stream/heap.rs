@@ -68,6 +68,8 @@ pub(super) struct Heap {
     pub shared_at: u64,
     pub scopes: Vec<ScopeLane>,
     pub spare_lanes: Vec<LaneId>,
+    /// The ranges whose holes are in the nursery's lane.
+    pub nurseries: Vec<std::ops::Range<usize>>,
     pub views: Views,
     pub backing: Backing,
     pub source: Arc<Source>,
@@ -91,6 +93,7 @@ impl Heap {
             shared_at: 0,
             scopes: Vec::new(),
             spare_lanes: Vec::new(),
+            nurseries: Vec::new(),
             views: Views::new(if values.stitch && granularity.is_some() { values.max_views as usize } else { 0 }),
             backing: Backing::new(values, granularity),
             source,

@@ -16,8 +16,10 @@ pub(super) const SHARED: LaneId = HOST + 1;
 pub(super) const UNBACKED: LaneId = HOST + 2;
 /// Addresses for views.
 pub(super) const VIEW_SPACE: LaneId = HOST + 3;
+/// Memory set aside for slabs.
+pub(super) const NURSERY: LaneId = HOST + 4;
 /// Later lanes are those of scopes.
-pub(super) const FIXED_LANES: LaneId = HOST + 4;
+pub(super) const FIXED_LANES: LaneId = HOST + 5;
 
 /// Busy streams keep their own lanes for at least this many frees, unless those lanes hold much idle memory.
 const PRIVATE_TICKS: u64 = 1 << 16;

@@ -5,6 +5,7 @@
 mod backing;
 mod heap;
 mod lanes;
+mod nursery;
 mod order;
 mod place;
 mod slabs;

@@ -41,7 +41,9 @@ impl Heap {
             if let Some(address) = class.and_then(|class| self.take_small(owner, class)) {
                 return Ok(address.get());
             }
-            match (self.place(owner, Want { taker: owner.min(HOST), stream, size, align, may_stitch })?, class) {
+            let want = Want { taker: owner.min(HOST), stream, size, align, may_stitch };
+            let placed = if class.is_some() { self.place_slab(owner, want) } else { self.place(owner, want) };
+            match (placed?, class) {
                 (Placed::Node(node), Some(class)) => self.add_slab(node, owner, class),
                 (Placed::Node(node), None) => return Ok(self.issue(node, owner)),
                 (Placed::Stitched(address), _) => return Ok(address),
@@ -76,7 +78,7 @@ impl Heap {
         Ok(Some(Placed::Node(self.fit.take(hole, address, want.size))))
     }
 
-    fn place(&mut self, owner: LaneId, want: Want) -> Result<Placed> {
+    pub(super) fn place(&mut self, owner: LaneId, want: Want) -> Result<Placed> {
         let (home, lane) =
             (self.owners[owner as usize].home, if self.is_waiter(want.taker) { SHARED } else { want.taker });
         for lane in [home].into_iter().chain((lane != home).then_some(lane)) {
@@ -87,7 +89,7 @@ impl Heap {
         self.close_scopes();
         self.gather_and_place(lane, want, false).or_else(|error| match error.kind() {
             ErrorKind::OutOfMemory => {
-                self.remove_empty_slabs();
+                self.close_nurseries();
                 self.gather_and_place(lane, want, true)
             }
             _ => Err(error),
@@ -120,7 +122,7 @@ impl Heap {
     /// Gives back free memory whose work is done, until `keep` bytes are held.
     pub(super) fn release(&mut self, keep: usize) -> Result<()> {
         self.close_scopes();
-        self.remove_empty_slabs();
+        self.close_nurseries();
         self.gather_ready(HOST)?;
         self.shrink(HOST, keep)
     }

@@ -184,18 +184,15 @@ impl Heap {
         let Slab { node, owner, .. } = std::mem::take(&mut self.slabs[id]);
         self.set_spans(node, 0, 0);
         self.slabs.vacant.push(id);
-        self.fit.give(node, self.owners[owner as usize].home, self.order.all_of(owner));
+        self.fit.give(node, self.lane_for_slab(node, owner), self.order.all_of(owner));
     }
 
-    /// Returns the slabs that hold no block to the heap, and says whether there were any.
-    pub(super) fn remove_empty_slabs(&mut self) -> bool {
-        let vacant = self.slabs.vacant.len();
+    pub(super) fn remove_empty_slabs(&mut self) {
         for id in 1..self.slabs.records.len() as u32 {
             if self.slabs[id].all != 0 && self.slabs[id].free == self.slabs[id].all {
                 self.remove_slab(id);
             }
         }
-        self.slabs.vacant.len() > vacant
     }
 
     pub(super) fn transfer_slabs(&mut self, from: LaneId, to: LaneId) {

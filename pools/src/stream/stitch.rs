@@ -14,6 +14,8 @@ use umpool_providers::{ErrorKind, Page, Result};
 
 /// Views together map at most this many times the bytes held.
 const MAX_ALIASING: usize = 128;
+/// A new view is made only if it saves more than one part in this many of the bytes held.
+const SMALL_SAVING: usize = 256;
 /// The least step by which addresses for views are reserved.
 const VIEW_SPACE_STEP: usize = 64 << 30;
 
@@ -99,7 +101,7 @@ impl Heap {
                 let plain = self.growth_site(lane, want.size, want.align).map_or(want.size, |(_, missing)| missing);
                 let lacking = want.size.saturating_sub(free);
                 let is_worthwhile =
-                    plain > self.source.room() || plain.saturating_sub(lacking) > self.source.held() / 512;
+                    plain > self.source.room() || plain.saturating_sub(lacking) > self.source.held() / SMALL_SAVING;
                 if free == 0 || !is_worthwhile || !self.make_room_for_view(want.size)? {
                     return Ok(None);
                 }

@@ -6,7 +6,7 @@ use crate::{output, verify::Verifier};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
-use umpool::{Bytes, Config, Device, Error, ErrorKind, Limit, Pool, PoolKind, ProviderKind, Result};
+use umpool::{Bytes, Config, Device, ErrorKind, Limit, Pool, PoolKind, ProviderKind, Result};
 
 /// The trace is run again for its warm time, this often or until this much time has gone by.
 const WARM_PASSES: usize = 3;
@@ -57,6 +57,10 @@ struct Outcome<'a> {
 pub fn every_kind(provider: ProviderKind) -> Result<Config> {
     let pools: String = PoolKind::ALL.iter().map(|kind| format!("pools.{kind}.kind = '{kind}'\n")).collect();
     Config::parse(&format!("providers.{provider}.kind = '{provider}'\n{pools}"))
+}
+
+pub fn chosen_pools<'a>(config: &'a Config, only: Option<&'a str>) -> Vec<&'a str> {
+    only.map_or_else(|| config.pool_names().collect(), |name| vec![name])
 }
 
 /// The user's config, or every kind on the best device there is.
@@ -123,7 +127,7 @@ pub fn run(options: &Options) -> Result<()> {
     if let Some(limit) = options.limit {
         config = config.with_limit(limit)?;
     }
-    let names: Vec<&str> = options.pool.as_deref().map_or_else(|| config.pool_names().collect(), |name| vec![name]);
+    let names = chosen_pools(&config, options.pool.as_deref());
     let mut outcomes = Vec::new();
     for (trace, name) in traces.iter().flat_map(|trace| names.iter().map(move |&name| (trace, name))) {
         let pool = config.open_pool(name)?;
@@ -159,11 +163,9 @@ pub fn run(options: &Options) -> Result<()> {
     }
     let describe =
         |outcome: &Outcome<'_>| Some(format!("{} on {}: {}", outcome.trace, outcome.pool, outcome.error.as_ref()?));
-    let mut failures: Vec<String> = outcomes.iter().filter_map(describe).collect();
-    let last = failures.pop();
-    failures.iter().for_each(|failure| output::note(format_args!("error: {failure}")));
-    if options.verify && last.is_none() {
+    output::failures(outcomes.iter().filter_map(describe))?;
+    if options.verify {
         output::note("Verified: no live blocks overlapped, and no checked byte changed.");
     }
-    last.map_or(Ok(()), |failure| Err(Error::new(ErrorKind::Native, failure)))
+    Ok(())
 }

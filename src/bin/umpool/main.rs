@@ -1,11 +1,13 @@
 //! The `umpool` command.
 
+mod bench;
 mod compare;
 mod inspect;
 mod output;
 mod replay;
 mod trace;
 mod verify;
+mod workloads;
 
 use clap::{CommandFactory, Parser};
 use std::{path::PathBuf, process::ExitCode};
@@ -38,6 +40,8 @@ enum Command {
     },
     /// Run allocation traces through pools, and compare their memory and time
     Replay(compare::Options),
+    /// Time small-block and large-block workloads on pools, beside their raw providers
+    Bench(bench::Options),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -48,6 +52,7 @@ fn run(command: Command) -> Result<()> {
         Command::Check { config, json } => inspect::check(&config, json),
         Command::Preset { name } => output::print(umpool::Config::preset(&name)?.trim_end()),
         Command::Replay(options) => compare::run(&options),
+        Command::Bench(options) => bench::run(&options),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Command::command(), "umpool", &mut script);

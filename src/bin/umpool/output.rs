@@ -55,3 +55,12 @@ pub fn progress(what: impl Display, steps: u64) -> ProgressBar {
 pub fn ratio(part: usize, whole: usize) -> String {
     if whole == 0 { "-".into() } else { format!("{:.3}", part as f64 / whole as f64) }
 }
+
+/// Prints each failure but the last, which becomes the command's own error.
+pub fn failures(all: impl Iterator<Item = String>) -> Result<()> {
+    let last = all.reduce(|earlier, later| {
+        note(format_args!("error: {earlier}"));
+        later
+    });
+    last.map_or(Ok(()), |failure| Err(Error::new(ErrorKind::Native, failure)))
+}

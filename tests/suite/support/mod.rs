@@ -77,3 +77,8 @@ pub fn comb(pool: &Arc<dyn Pool>, count: usize, size: usize, stream: Stream) -> 
     blocks.iter().step_by(2).for_each(|&block| unsafe { pool.free_async(block, stream) }.unwrap());
     blocks.into_iter().skip(1).step_by(2).collect()
 }
+
+/// The OpenCL device to test: `UMPOOL_TEST_OPENCL_DEVICE`, or 0.
+pub fn opencl_device() -> u32 {
+    std::env::var("UMPOOL_TEST_OPENCL_DEVICE").map_or(0, |index| index.parse().unwrap())
+}

@@ -1,0 +1,53 @@
+//! Keeps slabs together.
+//!
+//! Slabs outlive the large blocks around them. Scattered, each would split a hole and spoil a page for stitching, in
+//! another place on each round of a program. So they come from a few ranges that are set aside until memory is short.
+
+use super::heap::Heap;
+use super::lanes::{FIXED_LANES, NURSERY, SHARED};
+use super::place::{Placed, Want};
+use crate::fit::{LaneId, NodeId};
+use umpool_providers::{ErrorKind, Result};
+
+const RANGE: usize = 2 << 20;
+/// Beyond the first, ranges take at most one part in this many of the bytes held.
+const SHARE: usize = 64;
+const MAX_RANGES: usize = 16;
+
+impl Heap {
+    pub(super) fn place_slab(&mut self, owner: LaneId, want: Want) -> Result<Placed> {
+        // A scope's memory must return to the scope.
+        while owner < FIXED_LANES {
+            let has_room = self.nurseries.len() < MAX_RANGES.min(1 + self.source.held() / SHARE / RANGE);
+            match self.try_lane(NURSERY, want)? {
+                Some(Placed::Node(node)) => return Ok(Placed::Node(node)),
+                None if has_room && self.source.room() >= RANGE => {}
+                _ => break,
+            }
+            match self.place(owner, Want { size: RANGE, ..want }) {
+                Ok(Placed::Node(node)) => {
+                    self.nurseries.push(self.fit[node].address..self.fit[node].end());
+                    self.fit.give(node, NURSERY, self.fit[node].tag);
+                }
+                Err(error) if error.kind() != ErrorKind::OutOfMemory => return Err(error),
+                _ => break,
+            }
+        }
+        self.place(owner, want)
+    }
+
+    /// Where the node of an empty slab goes.
+    pub(super) fn lane_for_slab(&self, node: NodeId, owner: LaneId) -> LaneId {
+        let is_set_aside = self.nurseries.iter().any(|range| range.contains(&self.fit[node].address));
+        if is_set_aside { NURSERY } else { self.owners[owner as usize].home }
+    }
+
+    /// Returns empty slabs, and all that is set aside for slabs, to the heap.
+    pub(super) fn close_nurseries(&mut self) {
+        self.nurseries.clear();
+        self.remove_empty_slabs();
+        for hole in self.fit.holes(NURSERY, 0).collect::<Vec<_>>() {
+            self.fit.relane(hole, SHARED, self.fit[hole].tag);
+        }
+    }
+}
