@@ -2,10 +2,11 @@
 
 use crate::workloads::{Heap, Plan};
 use libloading::Library;
+use std::alloc::{GlobalAlloc, Layout};
 use std::ffi::{c_char, c_int};
 use std::ptr::NonNull;
 use std::time::Duration;
-use umpool::{Config, Pool};
+use umpool::{Config, GlobalPool, Pool};
 
 pub type Contender = (&'static str, Box<dyn Fn(Plan) -> Duration>);
 type Handle = usize;
@@ -35,13 +36,22 @@ fn config(pool: &str) -> String {
     format!("providers.ram.kind = 'os'\npools.main = {{ {pool} }}")
 }
 
-/// Through `dyn Pool`, as a program would use it.
+/// Through `dyn Pool`.
 pub fn ours(settings: &str) -> impl Heap + use<> {
     let pool = Config::parse(&config(settings)).unwrap().open_pool("main").unwrap();
     let pool: &'static dyn Pool = &**Box::leak(Box::new(pool));
     Calls(
         move |size| pool.alloc(size, 0).unwrap().as_ptr(),
         move |block| unsafe { pool.free(NonNull::new_unchecked(block)) }.unwrap(),
+    )
+}
+
+/// As the global allocator: by direct calls, like mimalloc and jemalloc below.
+fn ours_as_global() -> impl Heap {
+    let layout = |size| unsafe { Layout::from_size_align_unchecked(size, 8) };
+    Calls(
+        move |size| unsafe { GlobalPool::new().alloc(layout(size)) },
+        move |block| unsafe { GlobalPool::new().dealloc(block, layout(1)) },
     )
 }
 
@@ -127,10 +137,11 @@ pub fn all() -> Vec<Contender> {
     let system =
         Calls(|size| unsafe { libc::malloc(size) }.cast(), |block: *mut u8| unsafe { libc::free(block.cast()) });
     let mut all = vec![
-        entry("umpool", ours("")),
+        entry("umpool", ours_as_global()),
         entry("mimalloc", mimalloc()),
         entry("jemalloc", jemalloc()),
         entry("system", system),
+        entry("umpool-dyn", ours("")),
     ];
     all.extend([entry("disjoint", ours("kind = 'disjoint'")), entry("disjoint-tuned", ours(&tuned))]);
     all.extend(library("UMPOOL_LIBRARY").map(|library| entry("umpool.so", shared_umpool(library))));

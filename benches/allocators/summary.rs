@@ -5,7 +5,8 @@
 pub struct Results(pub Vec<(String, usize, &'static str, f64)>);
 
 /// Each of ours, and the peers whose best it is compared with.
-const COMPARISONS: [(&str, &[&str]); 5] = [
+const COMPARISONS: [(&str, &[&str]); 6] = [
+    ("umpool-dyn", &["mimalloc", "jemalloc"]),
     ("umpool", &["mimalloc", "jemalloc"]),
     ("umpool.so", &["mimalloc.so", "jemalloc.so"]),
     ("umpool", &["umf-disjoint", "umf-disjoint-tuned", "umf-scalable"]),

@@ -229,3 +229,13 @@ impl ExitHook {
         unsafe { libc::pthread_setspecific(self.0, ptr::dangling()) == 0 }
     }
 }
+
+/// Hints that the processor will soon use this address. It reads nothing, and never faults.
+#[inline(always)]
+pub fn warm(_address: usize) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has this instruction, and any address is allowed.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_address as *const i8)
+    };
+}

@@ -4,33 +4,41 @@ use super::{PAGE, SharedLimit};
 use crate::params::Values;
 use crate::source::Chunk;
 use crate::{Block, BucketStats};
+use std::hint::select_unpredictable;
 use std::num::NonZeroUsize;
 
 /// A block's link is one of these while it is out, and otherwise the next free block.
 const LIVE: u32 = u32::MAX;
 const MARKED: u32 = u32::MAX - 1;
 
+/// A slab with no blocks, which ends the list of open slabs.
+const END: u32 = 0;
+
+#[derive(Default)]
+#[repr(align(64))]
 struct Slab {
-    /// `None` in a slot that awaits reuse.
-    chunk: Option<Chunk>,
     address: usize,
-    links: Vec<u32>,
+    links: Box<[u32]>,
     first_free: u32,
     live: u32,
-    /// Its place in `open`, while it is there.
-    position: u32,
+    /// Neighbours in the open list, while it is there. The first slab's `previous` means nothing.
+    previous: u32,
+    next: u32,
     /// Whether it is empty and counted in `kept`.
     is_kept: bool,
+    /// `None` in a slot that awaits reuse.
+    chunk: Option<Box<Chunk>>,
 }
 
+#[repr(C)]
 pub(super) struct Bucket {
     slabs: Vec<Slab>,
-    /// Slabs with free blocks. Blocks come from the last.
-    open: Vec<u32>,
+    /// The list of slabs with free blocks. Blocks come from the first.
+    open: u32,
+    blocks_per_slab: u32,
     block_size: usize,
     /// Multiplying by this divides by `block_size`; the low half of the product tells of a remainder.
     reciprocal: u64,
-    blocks_per_slab: u32,
     kept: u32,
     capacity: u32,
     allocations: u64,
@@ -48,7 +56,7 @@ impl Bucket {
         let blocks_per_slab = (slab_size / block_size) as u32;
         Self {
             slabs: Vec::new(),
-            open: Vec::new(),
+            open: END,
             block_size,
             reciprocal: u64::MAX / block_size as u64 + 1,
             blocks_per_slab,
@@ -69,20 +77,23 @@ impl Bucket {
         if self.blocks_per_slab > 1 { self.slab_size } else { 1 }
     }
 
+    pub(super) fn is_small(&self) -> bool {
+        self.blocks_per_slab > 1
+    }
+
     pub(super) fn has_room(&self) -> bool {
-        !self.open.is_empty()
+        self.open != END
     }
 
     #[inline(always)]
     pub(super) fn take(&mut self) -> Option<NonZeroUsize> {
-        let slab = &mut self.slabs[*self.open.last()? as usize];
+        let slab = self.slabs.get_mut(self.open as usize)?;
         let index = slab.first_free as usize;
-        slab.first_free = std::mem::replace(&mut slab.links[index], LIVE);
+        slab.first_free = std::mem::replace(slab.links.get_mut(index)?, LIVE);
         slab.live += 1;
-        if slab.live == self.blocks_per_slab {
-            self.open.pop();
-        }
-        if std::mem::take(&mut slab.is_kept) {
+        self.open = select_unpredictable(slab.live == self.blocks_per_slab, slab.next, self.open);
+        if slab.is_kept {
+            slab.is_kept = false;
             self.kept -= 1;
             self.shared.iter().for_each(|shared| shared.credit(self.slab_size));
         }
@@ -100,24 +111,31 @@ impl Bucket {
     }
 
     /// Takes a live block back. `true` means that its slab is now empty and is not to be kept.
+    /// Unless `may_spare`, it refuses such a block.
     #[inline(always)]
-    pub(super) fn put(&mut self, id: usize, address: usize) -> Option<bool> {
+    pub(super) fn put(&mut self, id: usize, address: usize, may_spare: bool) -> Option<bool> {
         let index = self.index_of(id, address, LIVE)?;
-        let slab = &mut self.slabs[id];
-        slab.links[index] = std::mem::replace(&mut slab.first_free, index as u32);
-        if slab.live == self.blocks_per_slab {
-            slab.position = self.open.len() as u32;
-            self.open.push(id as u32);
+        let (slab, mut is_spare) = (&mut self.slabs[id], false);
+        if slab.live == 1 {
+            is_spare =
+                self.kept >= self.capacity || self.shared.as_ref().is_some_and(|shared| !shared.charge(self.slab_size));
+            if is_spare && !may_spare {
+                return None;
+            }
+            slab.is_kept = !is_spare;
+            self.kept += !is_spare as u32;
         }
+        slab.links[index] = std::mem::replace(&mut slab.first_free, index as u32);
+        let (was_full, first) = (slab.live == self.blocks_per_slab, self.open);
         slab.live -= 1;
         self.frees += 1;
-        if slab.live > 0 {
-            return Some(false);
+        // Under random frees, whether the slab was full is a coin toss, so it joins the list without a branch.
+        slab.next = select_unpredictable(was_full, first, slab.next);
+        self.open = select_unpredictable(was_full, id as u32, first);
+        if let Some(second) = self.slabs.get_mut(select_unpredictable(was_full, first, END) as usize) {
+            second.previous = id as u32;
         }
-        slab.is_kept =
-            self.kept < self.capacity && self.shared.as_ref().is_none_or(|shared| shared.charge(self.slab_size));
-        self.kept += slab.is_kept as u32;
-        Some(!slab.is_kept)
+        Some(is_spare)
     }
 
     pub(super) fn mark(&mut self, slab: usize, address: usize, marked: bool) -> Option<usize> {
@@ -128,42 +146,27 @@ impl Bucket {
     }
 
     pub(super) fn add_slab(&mut self, chunk: Chunk) -> usize {
-        let id = self.vacant.pop().map_or(self.slabs.len(), |id| id as usize);
-        let (links, position) = ((1..=self.blocks_per_slab).collect(), self.open.len() as u32);
-        let slab = Slab {
-            chunk: Some(chunk),
-            address: chunk.address,
-            links,
-            first_free: 0,
-            live: 0,
-            position,
-            is_kept: false,
-        };
-        if id == self.slabs.len() {
-            self.slabs.push(slab)
-        } else {
-            self.slabs[id] = slab
-        }
-        self.open.push(id as u32);
+        let id = self.vacant.pop().map_or(self.slabs.len().max(1), |id| id as usize);
+        self.slabs.resize_with(self.slabs.len().max(id + 1), Slab::default);
+        let (links, next) = ((1..=self.blocks_per_slab).collect(), std::mem::replace(&mut self.open, id as u32));
+        self.slabs[id] = Slab { chunk: Some(chunk.into()), address: chunk.address, links, next, ..Slab::default() };
+        self.slabs[next as usize].previous = id as u32;
         id
     }
 
-    pub(super) fn empty_slab(&self) -> Option<usize> {
-        self.open.iter().rev().map(|&id| id as usize).find(|&id| self.slabs[id].live == 0)
+    pub(super) fn empty_slabs(&self) -> Vec<usize> {
+        (0..self.slabs.len()).filter(|&id| self.slabs[id].live == 0 && self.slabs[id].chunk.is_some()).collect()
     }
 
     pub(super) fn remove_slab(&mut self, id: usize) -> Option<Chunk> {
-        let slab = &mut self.slabs[id];
-        let (chunk, position) = (slab.chunk.take()?, slab.position);
-        slab.links = Vec::new();
-        if std::mem::take(&mut slab.is_kept) {
+        let Slab { chunk, previous, next, is_kept, .. } = std::mem::take(&mut self.slabs[id]);
+        let chunk = *chunk?;
+        if is_kept {
             self.kept -= 1;
             self.shared.iter().for_each(|shared| shared.credit(self.slab_size));
         }
-        self.open.swap_remove(position as usize);
-        if let Some(&moved) = self.open.get(position as usize) {
-            self.slabs[moved as usize].position = position;
-        }
+        self.slabs[next as usize].previous = previous;
+        *(if self.open == id as u32 { &mut self.open } else { &mut self.slabs[previous as usize].next }) = next;
         self.vacant.push(id as u32);
         Some(chunk)
     }
@@ -187,7 +190,7 @@ impl Bucket {
     }
 
     pub(super) fn chunks(&self) -> impl Iterator<Item = &Chunk> {
-        self.slabs.iter().filter_map(|slab| slab.chunk.as_ref())
+        self.slabs.iter().filter_map(|slab| slab.chunk.as_deref())
     }
 
     pub(super) fn stats(&self) -> BucketStats {
@@ -196,7 +199,7 @@ impl Bucket {
             allocations: self.allocations,
             frees: self.frees,
             misses: self.misses,
-            slabs_in_use: self.slabs.len() - self.vacant.len() - self.kept as usize,
+            slabs_in_use: self.slabs.len().saturating_sub(1) - self.vacant.len() - self.kept as usize,
             slabs_kept: self.kept as usize,
         }
     }

@@ -9,15 +9,17 @@ use crate::pool::not_live;
 use crate::proxy::Proxy;
 use crate::source::{Chunk, Source, persist};
 use crate::strategy::{Request, Strategy, Usage, last_byte};
-use crate::sync::Lock;
+use crate::sync::{Lock, platform::thread_hash};
 use crate::{Block, BucketStats, PoolKind, Stats};
 use bucket::Bucket;
 pub use shared_limit::SharedLimit;
 use std::num::NonZeroUsize;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use umpool_providers::Result;
+use umpool_providers::{ErrorKind, Result};
 
 const PAGE: usize = 4096;
+/// Once threads collide on a bucket of small blocks, they spread over this many copies of it.
+const COPIES: usize = 16;
 
 /// The slabs on one page of addresses. Slabs are at least a page long, so there are at most two.
 struct PageSlabs {
@@ -52,10 +54,15 @@ fn half_octave(last_byte: usize) -> usize {
 pub struct Disjoint {
     map: PageMap<PageSlabs, 12>,
     /// By size. Where slabs are not page-aligned anyway, a second set follows whose slabs are padded to be.
+    /// Then come the copies of the first set.
     buckets: Box<[Lock<Bucket>]>,
     sizes: usize,
+    first_copy: usize,
+    /// Buckets below this index have several blocks in a slab.
+    small_sizes: usize,
     smallest: usize,
-    first_half_octave: usize,
+    /// The bucket for each 8 bytes of the common sizes.
+    table: [u8; 512],
     least_mask: usize,
     slab_alignment: usize,
     max_poolable_size: usize,
@@ -67,19 +74,26 @@ impl Disjoint {
     pub(crate) fn new(source: Source, values: &Values, shared: &Option<SharedLimit>) -> Result<Self> {
         let smallest = values.min_bucket_size.max(source.info.alignment).max(8);
         let following = |&size: &usize| Some(if size.is_power_of_two() { size / 2 * 3 } else { size / 3 * 4 });
-        let sizes = half_octave(values.max_poolable_size.max(smallest) - 1) - half_octave(smallest - 1) + 1;
+        let sizes = half_octave((values.max_poolable_size.max(smallest) - 1) | 7) - half_octave(smallest - 1) + 1;
         let slab_alignment = source.info.max_alignment.min(PAGE);
         let alignments = [slab_alignment].into_iter().chain((slab_alignment < PAGE).then_some(PAGE));
+        let first_copy = alignments.clone().count() * sizes;
         let set = |align| {
             let bucket = move |size| Lock::new(Bucket::new(size, align, values, shared.clone()));
             std::iter::successors(Some(smallest), following).take(sizes).map(bucket)
         };
+        let mut buckets: Box<[_]> = alignments.chain([slab_alignment; COPIES]).flat_map(set).collect();
+        let small_sizes = buckets[..sizes].iter_mut().map(Lock::get_mut).take_while(|bucket| bucket.is_small()).count();
         Ok(Self {
             map: PageMap::new()?,
-            buckets: alignments.flat_map(set).collect(),
+            buckets,
+            first_copy,
+            small_sizes,
             sizes,
             smallest,
-            first_half_octave: half_octave(smallest - 1),
+            table: std::array::from_fn(|step| {
+                (half_octave((step * 8 + 7).max(smallest - 1)) - half_octave(smallest - 1)) as u8
+            }),
             least_mask: source.info.alignment - 1,
             slab_alignment,
             max_poolable_size: values.max_poolable_size,
@@ -90,8 +104,15 @@ impl Disjoint {
     #[inline(always)]
     fn bucket_for(&self, size: usize, align: usize) -> Option<usize> {
         let last = last_byte(size, align, self.least_mask).filter(|&last| last < self.max_poolable_size)?;
-        let bucket = half_octave(last.max(self.smallest - 1)) - self.first_half_octave;
-        if align <= self.slab_alignment { Some(bucket) } else { (align <= PAGE).then_some(bucket + self.sizes) }
+        let computed = || half_octave(last.max(self.smallest - 1)) - half_octave(self.smallest - 1);
+        let bucket = self.table.get(last / 8).map_or_else(computed, |&bucket| bucket as usize);
+        if align > self.slab_alignment {
+            (align <= PAGE).then_some(bucket + self.sizes)
+        } else if self.buckets.get(bucket)?.is_contended() && bucket < self.small_sizes {
+            Some(self.first_copy + thread_hash(COPIES.ilog2()) * self.sizes + bucket)
+        } else {
+            Some(bucket)
+        }
     }
 
     /// A slab of one block is found only from its first page.
@@ -122,10 +143,19 @@ impl Disjoint {
         self.source().give(&chunk).inspect_err(|_| self.add_slab(index, bucket, chunk))
     }
 
-    #[cold]
-    fn shed(&self, place: Place, bucket: &mut Bucket) {
-        // After a failure the slab stays in the bucket, for reuse or a later trim.
-        let _ = self.return_slab(place.bucket, bucket, place.slab);
+    fn take_or_grow(&self, index: usize) -> Result<usize> {
+        let mut bucket = self.buckets[index].lock();
+        loop {
+            if let Some(address) = bucket.take() {
+                return Ok(address.get());
+            }
+            let chunk = self.source().take(bucket.slab_size, bucket.slab_alignment)?;
+            self.map
+                .prepare(chunk.address, bucket.mapped_bytes())
+                .inspect_err(|_| persist(|| self.source().give(&chunk)))?;
+            bucket.misses += 1;
+            self.add_slab(index, &mut bucket, chunk);
+        }
     }
 }
 
@@ -140,38 +170,39 @@ impl Strategy for Disjoint {
     #[inline(always)]
     fn take(&self, size: usize, align: usize) -> Option<NonZeroUsize> {
         let index = self.bucket_for(size, align).filter(|_| !self.source().is_forked())?;
-        self.buckets.get(index)?.lock().take()
+        self.buckets.get(index)?.lock_if_biased()?.take()
     }
 
     #[inline(always)]
     fn put(&self, address: usize) -> bool {
-        let Some(place) = self.place_of(address).filter(|_| !self.source().is_forked()) else { return false };
-        let mut bucket = self.buckets[place.bucket].lock();
-        let Some(is_spare) = bucket.put(place.slab, address) else { return false };
-        if is_spare {
-            self.shed(place, &mut bucket);
-        }
-        true
+        let place = self.place_of(address).filter(|_| !self.source().is_forked());
+        place
+            .and_then(|place| self.buckets.get(place.bucket)?.lock_if_biased()?.put(place.slab, address, false))
+            .is_some()
     }
 
     fn alloc(&self, request: Request) -> Result<usize> {
         let Some(index) = self.bucket_for(request.size, request.align) else { return self.direct.alloc(request) };
-        let mut bucket = self.buckets[index].lock();
-        loop {
-            if let Some(address) = bucket.take() {
-                return Ok(address.get());
-            }
-            let chunk = self.source().take(bucket.slab_size, bucket.slab_alignment)?;
-            self.map
-                .prepare(chunk.address, bucket.mapped_bytes())
-                .inspect_err(|_| persist(|| self.source().give(&chunk)))?;
-            bucket.misses += 1;
-            self.add_slab(index, &mut bucket, chunk);
-        }
+        self.take_or_grow(index).or_else(|error| {
+            // Another copy of the bucket may have room.
+            let copies = self.buckets.iter().skip(index % self.sizes).step_by(self.sizes);
+            let mut usable =
+                copies.filter(|_| error.kind() == ErrorKind::OutOfMemory && request.align <= self.slab_alignment);
+            let found = usable.find_map(|bucket| bucket.lock().take());
+            found.map(NonZeroUsize::get).ok_or(error)
+        })
     }
 
     fn free(&self, address: usize) -> Result<()> {
-        if self.put(address) { Ok(()) } else { self.direct.free(address) }
+        if let Some(place) = self.place_of(address) {
+            let mut bucket = self.buckets[place.bucket].lock();
+            if let Some(is_spare) = bucket.put(place.slab, address, true) {
+                // After a failure the slab stays in the bucket, for reuse or a later trim.
+                let _ = is_spare.then(|| self.return_slab(place.bucket, &mut bucket, place.slab));
+                return Ok(());
+            }
+        }
+        self.direct.free(address)
     }
 
     fn mark(&self, address: usize, marked: bool) -> Result<usize> {
@@ -197,7 +228,7 @@ impl Strategy for Disjoint {
     fn release(&self, keep: usize) -> Result<()> {
         for (index, bucket) in self.buckets.iter().enumerate().rev() {
             let mut bucket = bucket.lock();
-            while let Some(slab) = bucket.empty_slab().filter(|_| self.source().held() > keep) {
+            for slab in bucket.empty_slabs().into_iter().take_while(|_| self.source().held() > keep) {
                 self.return_slab(index, &mut bucket, slab)?;
             }
         }

@@ -22,12 +22,14 @@ impl SharedLimit {
         self.kept.load(Relaxed)
     }
 
+    #[inline(always)]
     pub(super) fn charge(&self, bytes: usize) -> bool {
         self.kept
             .fetch_update(Relaxed, Relaxed, |kept| kept.checked_add(bytes).filter(|&kept| kept <= self.limit))
             .is_ok()
     }
 
+    #[inline(always)]
     pub(super) fn credit(&self, bytes: usize) {
         self.kept.fetch_sub(bytes, Relaxed);
     }

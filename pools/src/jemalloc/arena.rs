@@ -1,8 +1,13 @@
-//! An arena: the slabs of some threads.
+//! An arena: the slabs and extents of some threads.
 
+use super::Map;
 use super::classes::{CLASSES, block_size};
+use super::extents::Extents;
 use super::slab::{List, Loose, Slab};
+use crate::source::Chunk;
+use crate::strategy::Usage;
 use std::sync::atomic::Ordering::Relaxed;
+use umpool_providers::Result;
 
 #[derive(Clone, Copy, Default)]
 struct Bin {
@@ -18,11 +23,12 @@ pub(super) struct Arena {
     bins: [Bin; CLASSES],
     /// One bit for each class that may have empty slabs.
     with_empty: u64,
+    pub extents: Extents,
 }
 
 impl Arena {
-    pub(super) fn new() -> Self {
-        Self { bins: [Bin::default(); CLASSES], with_empty: 0 }
+    pub(super) fn new(index: usize, chunk_size: usize) -> Result<Self> {
+        Ok(Self { bins: [Bin::default(); CLASSES], with_empty: 0, extents: Extents::new(index, chunk_size)? })
     }
 
     /// Takes up to `wanted` blocks from the slabs that it has. It starts on an empty slab only if it has no other.
@@ -68,29 +74,48 @@ impl Arena {
         count
     }
 
-    pub(super) fn has_empty_slabs(&self) -> bool {
-        self.with_empty != 0
-    }
-
-    /// Gives up each slab that has been empty since `cutoff_ms` or before.
-    pub(super) fn shed(&mut self, cutoff_ms: u64, mut receive: impl FnMut(Slab)) {
-        for (class, bin) in self.bins.iter_mut().enumerate() {
+    /// Turns each slab that has been empty since `cutoff_ms` or before back into a hole.
+    pub(super) fn shed(&mut self, map: &Map, cutoff_ms: u64) {
+        let with_empty = self.with_empty;
+        for (class, bin) in self.bins.iter_mut().enumerate().take_while(|(class, _)| with_empty >> class != 0) {
             let mut next = bin.empty.first();
             while let Some(slab) = next {
                 next = List::after(slab);
                 if slab.emptied_ms.load(Relaxed) <= cutoff_ms {
                     bin.empty.remove(slab);
-                    receive(slab);
+                    self.extents.give(map, slab, slab.emptied_ms.load(Relaxed));
                 }
             }
             self.with_empty &= !((bin.empty.first().is_none() as u64) << class);
         }
     }
 
-    /// The bytes and number of the blocks that are out.
-    pub(super) fn out(&self) -> (usize, usize) {
-        let add =
-            |(bytes, blocks), (class, bin): (usize, &Bin)| (bytes + bin.out * block_size(class), blocks + bin.out);
-        self.bins.iter().enumerate().fold((0, 0), add)
+    /// Makes a slab from a hole or, failing that, from the empty slabs of other classes.
+    #[inline]
+    pub(super) fn cut_slab(&mut self, map: &Map, class: usize, size: usize, align: usize) -> Result<Option<Slab>> {
+        match self.extents.take(map, class, size, align)? {
+            None if self.with_empty != 0 => {
+                self.shed(map, u64::MAX);
+                self.extents.take(map, class, size, align)
+            }
+            slab => Ok(slab),
+        }
+    }
+
+    /// Parts with a chunk that has no blocks out and can hold such an extent.
+    pub(super) fn give_up_chunk(&mut self, map: &Map, size: usize, align: usize) -> Option<Chunk> {
+        self.shed(map, u64::MAX);
+        self.extents.give_up_chunk(size, align)
+    }
+
+    /// Adds the blocks that are out, in caches or with callers.
+    pub(super) fn count(&self, usage: &mut Usage) {
+        for (class, bin) in self.bins.iter().enumerate() {
+            usage.live_bytes += bin.out * block_size(class);
+            usage.live_blocks += bin.out;
+        }
+        usage.live_bytes += self.extents.large_bytes;
+        usage.live_blocks += self.extents.large_blocks;
+        usage.largest_free_bytes = usage.largest_free_bytes.max(self.extents.largest_hole());
     }
 }

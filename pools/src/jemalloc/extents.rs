@@ -6,7 +6,7 @@ use super::slab::{FREE, List, Slab};
 use crate::Block;
 use crate::fit::{Fit, NodeId, Tag};
 use crate::meta::{Mapping, MetaVec};
-use crate::source::{Chunk, Source, persist, pointer};
+use crate::source::{Chunk, Source, pointer};
 use std::sync::atomic::Ordering::Relaxed;
 use umpool_providers::{ErrorKind, Result, sys::HUGE_PAGE};
 
@@ -26,6 +26,8 @@ impl Tag for Idle {
 }
 
 pub(super) struct Extents {
+    /// The index of the arena that they belong to.
+    pub arena: usize,
     fit: Fit<Idle>,
     chunks: MetaVec<Chunk>,
     chunk_size: usize,
@@ -39,8 +41,9 @@ pub(super) struct Extents {
 }
 
 impl Extents {
-    pub(super) fn new(chunk_size: usize) -> Result<Self> {
+    pub(super) fn new(arena: usize, chunk_size: usize) -> Result<Self> {
         Ok(Self {
+            arena,
             fit: Fit::new(1)?,
             chunks: MetaVec::new(),
             chunk_size: chunk_size.next_multiple_of(GRANULE),
@@ -69,20 +72,13 @@ impl Extents {
     }
 
     /// Makes a slab of `size` bytes from a hole, if one fits.
-    pub(super) fn take(
-        &mut self,
-        map: &Map,
-        class: usize,
-        size: usize,
-        align: usize,
-        arena: usize,
-    ) -> Result<Option<Slab>> {
+    pub(super) fn take(&mut self, map: &Map, class: usize, size: usize, align: usize) -> Result<Option<Slab>> {
         let quick = self.fit.find(0, size).filter(|_| align <= GRANULE).map(|hole| (hole, self.fit[hole].address));
         let Some((hole, address)) = quick.or_else(|| self.fit.search(0, size, align)) else { return Ok(None) };
         self.fit.prepare(2)?;
         let slab = self.record(class)?;
         slab.place(address, self.fit.take(hole, address, size));
-        map.range(address, mapped_size(class, size)).for_each(|granule| granule.set(slab, arena));
+        map.range(address, mapped_size(class, size)).for_each(|granule| granule.set(slab, self.arena));
         if class == LARGE {
             self.large_bytes += size;
             self.large_blocks += 1;
@@ -101,15 +97,31 @@ impl Extents {
         self.spare_records[class].push(slab);
     }
 
-    /// Adds a chunk that can hold `size` bytes. Chunks grow with the pool, so that few are needed and little is unused.
-    pub(super) fn grow(&mut self, source: &Source, map: &Map, size: usize, align: usize, now_ms: u64) -> Result<()> {
+    /// Chunks grow with the arena, so that few are needed and little is unused.
+    pub(super) fn next_step(&self) -> usize {
+        let held: usize = self.chunks.iter().map(|chunk| chunk.size).sum();
+        (held / 4 + 1).next_multiple_of(HUGE_PAGE).min(self.chunk_size)
+    }
+
+    pub(super) fn add(&mut self, map: &Map, chunk: Chunk, is_dirty: bool, since_ms: u64) -> Result<()> {
         self.fit.prepare(1)?;
         self.chunks.reserve(1)?;
-        let step = (source.held() / 4 + 1).next_multiple_of(HUGE_PAGE).min(self.chunk_size);
-        let chunk = source.take_between(size, step, align.max(GRANULE))?;
-        map.prepare(chunk.address, chunk.size).inspect_err(|_| persist(|| source.give(&chunk)))?;
-        self.fit.add(chunk.address, chunk.size / GRANULE * GRANULE, 0, Idle { since_ms: now_ms, is_dirty: false });
+        map.prepare(chunk.address, chunk.size)?;
+        self.fit.add(chunk.address, chunk.size / GRANULE * GRANULE, 0, Idle { since_ms, is_dirty });
         self.chunks.push(chunk)
+    }
+
+    /// The place in `chunks` of the one that is exactly this hole.
+    fn whole_chunk(&self, hole: NodeId) -> Option<usize> {
+        let node = Some(&self.fit[hole]).filter(|node| node.is_whole_region())?;
+        self.chunks.iter().position(|chunk| chunk.address == node.address)
+    }
+
+    pub(super) fn give_up_chunk(&mut self, size: usize, align: usize) -> Option<Chunk> {
+        let fitting = self.fit.holes(0, size).filter(|&hole| self.fit[hole].place(size, align).is_some());
+        let (hole, index) = fitting.filter_map(|hole| Some((hole, self.whole_chunk(hole)?))).next()?;
+        self.fit.remove(hole);
+        Some(self.chunks.swap_remove(index))
     }
 
     /// While more than `keep` is held, returns whole chunks and then purges holes, if idle since `cutoff_ms` or before.
@@ -117,10 +129,8 @@ impl Extents {
         let is_due =
             |fit: &Fit<Idle>, id: NodeId| fit[id].is_in(0) && fit[id].tag.since_ms <= cutoff_ms && source.held() > keep;
         for id in self.fit.ids() {
-            let whole = |chunk: &Chunk| chunk.address == self.fit[id].address;
             if is_due(&self.fit, id)
-                && self.fit[id].is_whole_region()
-                && let Some(index) = self.chunks.iter().position(whole)
+                && let Some(index) = self.whole_chunk(id)
             {
                 source.give(&self.chunks[index])?;
                 self.chunks.swap_remove(index);
@@ -151,11 +161,8 @@ impl Extents {
     }
 
     pub(super) fn block_at(&self, map: &Map, address: usize) -> Option<Block> {
-        let walk_back = || {
-            let chunk = self.chunks.iter().find(|chunk| Block::new(chunk.address, chunk.size).contains(address))?;
-            map.range(chunk.address, address - chunk.address + 1).rev().find_map(|granule| granule.slab())
-        };
-        let slab = map.get(address)?.slab().or_else(walk_back)?;
+        let chunk = self.chunks.iter().find(|chunk| Block::new(chunk.address, chunk.size).contains(address))?;
+        let slab = map.range(chunk.address, address - chunk.address + 1).rev().find_map(|granule| granule.slab())?;
         self.block(slab, (address - slab.base.load(Relaxed)) / self.block_size(slab))
     }
 

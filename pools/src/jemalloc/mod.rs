@@ -1,7 +1,7 @@
-//! The `jemalloc` pool. Blocks pass through three tiers: a thread's cache, an arena's slabs, and the shared extents.
+//! The `jemalloc` pool. Blocks pass through three tiers: a thread's cache, an arena's slabs, and its extents.
 //!
 //! It can be the global allocator, so nothing on the paths of `alloc`, `free` and `release` allocates.
-//! Locks are taken in the order caches, arena, extents.
+//! The list of caches is locked before any arena, and no two arenas are locked at once.
 
 mod arena;
 mod cache;
@@ -17,19 +17,18 @@ use crate::pool::not_live;
 use crate::shell::Shell;
 use crate::source::{Source, persist};
 use crate::strategy::{Request, Strategy, Usage, last_byte};
-use crate::sync::Lock;
+use crate::sync::{Guard, Lock};
 use crate::{Block, PoolKind, Stats};
 use arena::Arena;
 use cache::{Batch, Cache};
 use classes::{GRANULE, GRANULE_SHIFT, LARGE};
-use extents::Extents;
 use slab::{FREE, Granule, LIVE, Loose, MARKED, Slab};
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use threads::Threads;
 pub(crate) use threads::{process_forked, thread_exits};
-use umpool_providers::{Error, ErrorKind, Result, sys};
+use umpool_providers::{Error, ErrorKind, MemoryKind, Result, sys};
 
 type Map = PageMap<Granule, GRANULE_SHIFT>;
 
@@ -42,7 +41,6 @@ pub struct Jemalloc {
     next_decay_ms: AtomicU64,
     arenas: MetaVec<Lock<Arena>>,
     threads: Threads,
-    extents: Lock<Extents>,
     source: Source,
     /// Exiting threads reach the pool by its address.
     _pinned: std::marker::PhantomPinned,
@@ -52,7 +50,7 @@ impl Jemalloc {
     pub(crate) fn open(source: Source, values: &Values) -> Result<Arc<Shell<Self>>> {
         let mut arenas = MetaVec::new();
         let count = if values.arenas == 0 { sys::processors().min(1024) } else { values.arenas as usize };
-        (0..count).try_for_each(|_| arenas.push(Lock::new(Arena::new())))?;
+        (0..count).try_for_each(|index| arenas.push(Lock::new(Arena::new(index, values.chunk_size)?)))?;
         let pool = Arc::new(Shell::new(Self {
             map: Map::new()?,
             least_mask: source.info.alignment - 1,
@@ -60,7 +58,6 @@ impl Jemalloc {
             next_decay_ms: AtomicU64::new(0),
             arenas,
             threads: Threads::new(values.thread_cache),
-            extents: Lock::new(Extents::new(values.chunk_size)?),
             source,
             _pinned: std::marker::PhantomPinned,
         }));
@@ -79,11 +76,16 @@ impl Jemalloc {
     /// Takes a batch from the thread's arena, gives its first block to the caller, and caches the rest.
     fn refill(&self, cache: Option<&Cache>, arena: usize, class: usize) -> Result<usize> {
         let (mut batch, wanted) = (Batch::new(), cache.map_or(1, |cache| cache.batch_size(class).max(1)));
-        if self.arenas[arena].lock().take(class, wanted, |block| batch.push(block)) == 0 {
-            let slab = self.new_slab(arena, class, classes::slab_size(class), GRANULE)?;
-            let mut arena = self.arenas[arena].lock();
-            arena.adopt(slab);
-            arena.take(class, wanted, |block| batch.push(block));
+        let mut locked = self.arenas[arena].lock();
+        if locked.take(class, wanted, |block| batch.push(block)) == 0 {
+            let slab;
+            (locked, slab) = self.new_slab(locked, class, classes::slab_size(class), GRANULE)?;
+            locked.adopt(slab);
+            locked.take(class, wanted, |block| batch.push(block));
+        }
+        drop(locked);
+        if self.source.info.memory == MemoryKind::System {
+            batch.blocks().iter().for_each(|block| sys::warm(block.address));
         }
         let (first, rest) = (batch.blocks()[0], &batch.blocks()[1..]);
         if !cache.is_some_and(|cache| cache.gate.enter().is_some_and(|inside| cache.fill(&inside, class, rest))) {
@@ -93,42 +95,66 @@ impl Jemalloc {
         Ok(first.address)
     }
 
-    /// With no room for a slab: a block of any arena, or an extent of the block's own, which is smaller than a slab.
+    /// With no room to grow: a free block of any arena, or an extent from any arena's holes, or one that is smaller
+    /// than the slab which was refused.
     #[cold]
-    fn scrape(&self, error: Error, arena: usize, class: usize, request: Request) -> Result<usize> {
+    fn scrape(&self, error: Error, arena: usize, class: Option<usize>, request: Request) -> Result<usize> {
         if error.kind() != ErrorKind::OutOfMemory {
             return Err(error);
         }
-        let mut found = None;
-        self.arenas.iter().any(|arena| arena.lock().take(class, 1, |block| found = Some(block)) > 0);
-        match found {
-            Some(block) => {
-                block.state().store(LIVE, Relaxed);
-                Ok(block.address)
+        let size = class.map_or(request.size.next_multiple_of(GRANULE), classes::slab_size);
+        for other in self.arenas.iter() {
+            let (mut other, mut found) = (other.lock(), None);
+            if class.is_none_or(|class| other.take(class, 1, |block| found = Some(block)) == 0) {
+                match (other.cut_slab(&self.map, class.unwrap_or(LARGE), size, request.align)?, class) {
+                    (Some(slab), None) => return Ok(slab.issue_whole()),
+                    (Some(slab), Some(class)) => {
+                        other.adopt(slab);
+                        other.take(class, 1, |block| found = Some(block));
+                    }
+                    (None, _) => {}
+                }
             }
-            None if classes::slab_size(class) > GRANULE => self.alloc_large(arena, request),
-            None => Err(error),
+            if let Some(block) = found {
+                block.state().store(LIVE, Relaxed);
+                return Ok(block.address);
+            }
+        }
+        match class {
+            Some(_) if size > GRANULE => self.alloc_large(arena, request),
+            _ => Err(error),
         }
     }
 
     fn alloc_large(&self, arena: usize, request: Request) -> Result<usize> {
-        let slab = self.new_slab(arena, LARGE, request.size.next_multiple_of(GRANULE), request.align)?;
-        slab.state(0).into_iter().for_each(|state| state.store(LIVE, Relaxed));
-        Ok(slab.base.load(Relaxed))
+        let size = request.size.next_multiple_of(GRANULE);
+        let issued =
+            self.new_slab(self.arenas[arena].lock(), LARGE, size, request.align).map(|new| new.1.issue_whole());
+        issued.or_else(|error| self.scrape(error, arena, None, request))
     }
 
-    /// Finds an extent, first among the holes, then among the arena's empty slabs, then in a new chunk.
-    fn new_slab(&self, arena: usize, class: usize, size: usize, align: usize) -> Result<Slab> {
-        if let Some(slab) = self.extents.lock().take(&self.map, class, size, align, arena)? {
-            return Ok(slab);
-        }
-        self.shed(arena, u64::MAX);
-        let mut extents = self.extents.lock();
+    /// Finds an extent in the arena, or else in an idle chunk of another, or else in a new chunk.
+    #[inline]
+    fn new_slab<'a>(
+        &'a self,
+        mut arena: Guard<'a, Arena>,
+        class: usize,
+        size: usize,
+        align: usize,
+    ) -> Result<(Guard<'a, Arena>, Slab)> {
         loop {
-            if let Some(slab) = extents.take(&self.map, class, size, align, arena)? {
-                return Ok(slab);
+            if let Some(slab) = arena.cut_slab(&self.map, class, size, align)? {
+                return Ok((arena, slab));
             }
-            extents.grow(&self.source, &self.map, size, align, sys::coarse_millis())?;
+            let (index, step) = (arena.extents.arena, arena.extents.next_step());
+            drop(arena);
+            let give_up = |other: &Lock<Arena>| other.lock().give_up_chunk(&self.map, size, align);
+            let others = self.arenas.iter().enumerate().filter(|(other, _)| *other != index);
+            let idle = others.take(self.threads.most_at_once()).find_map(|(_, other)| give_up(other));
+            let chunk = idle.map_or_else(|| self.source.take_between(size, step, align.max(GRANULE)), Ok)?;
+            arena = self.arenas[index].lock();
+            let added = arena.extents.add(&self.map, chunk, idle.is_some(), sys::coarse_millis());
+            added.inspect_err(|_| persist(|| self.source.give(&chunk)))?;
         }
     }
 
@@ -146,18 +172,18 @@ impl Jemalloc {
         }
     }
 
-    /// Turns an arena's slabs that have been empty since `cutoff_ms` back into holes.
-    fn shed(&self, arena: usize, cutoff_ms: u64) {
-        let mut arena = self.arenas[arena].lock();
-        if arena.has_empty_slabs() {
-            let mut extents = self.extents.lock();
-            arena.shed(cutoff_ms, |slab| extents.give(&self.map, slab, slab.emptied_ms.load(Relaxed)));
-        }
+    fn release_idle(&self, keep: usize, cutoff_ms: u64) -> Result<()> {
+        self.arenas.iter().try_for_each(|arena| {
+            let mut arena = arena.lock();
+            arena.shed(&self.map, cutoff_ms);
+            arena.extents.release(&self.source, keep, cutoff_ms)
+        })
     }
 
-    fn release_idle(&self, keep: usize, cutoff_ms: u64) -> Result<()> {
-        (0..self.arenas.len()).for_each(|arena| self.shed(arena, cutoff_ms));
-        self.extents.lock().release(&self.source, keep, cutoff_ms)
+    /// Locks the arena that has this granule, which then stays as it is.
+    fn arena_of(&self, granule: &Granule, address: usize) -> Result<Guard<'_, Arena>> {
+        let arena = self.arenas[granule.arena()].lock();
+        if arena.extents.arena == granule.arena() { Ok(arena) } else { Err(not_live(address)) }
     }
 
     /// There is no background thread: slow paths look at the clock, and one of them does the work.
@@ -173,11 +199,11 @@ impl Jemalloc {
     }
 
     fn free_large(&self, granule: &Granule, address: usize, now_ms: u64) -> Result<()> {
-        let mut extents = self.extents.lock();
+        let mut arena = self.arena_of(granule, address)?;
         let (_, block) = self.live_block(address).ok_or_else(|| not_live(address))?;
         let slab = granule.slab().filter(|slab| slab.class() == LARGE).ok_or_else(|| not_live(address))?;
         block.state().store(FREE, Relaxed);
-        extents.give(&self.map, slab, now_ms);
+        arena.extents.give(&self.map, slab, now_ms);
         Ok(())
     }
 
@@ -224,7 +250,8 @@ impl Strategy for Jemalloc {
         if let Some(address) = cache.and_then(|cache| cache.pop(&cache.gate.enter()?, class)) {
             return Ok(address.get());
         }
-        let address = self.refill(cache, arena, class).or_else(|error| self.scrape(error, arena, class, request))?;
+        let address =
+            self.refill(cache, arena, class).or_else(|error| self.scrape(error, arena, Some(class), request))?;
         self.decay(sys::coarse_millis());
         Ok(address)
     }
@@ -247,21 +274,25 @@ impl Strategy for Jemalloc {
     }
 
     fn mark(&self, address: usize, marked: bool) -> Result<usize> {
-        let (extents, (from, to)) = (self.extents.lock(), if marked { (LIVE, MARKED) } else { (MARKED, LIVE) });
         let granule = self.map.get(address).ok_or_else(|| not_live(address))?;
+        let (arena, (from, to)) =
+            (self.arena_of(granule, address)?, if marked { (LIVE, MARKED) } else { (MARKED, LIVE) });
         let changed =
             granule.block(address).filter(|block| block.state().compare_exchange(from, to, Relaxed, Relaxed).is_ok());
-        changed.and(granule.slab()).map(|slab| extents.block_size(slab)).ok_or_else(|| not_live(address))
+        changed.and(granule.slab()).map(|slab| arena.extents.block_size(slab)).ok_or_else(|| not_live(address))
     }
 
     fn block_at(&self, address: usize) -> Option<Block> {
         // A foreign pointer usually ends here, without the lock.
-        self.map.get(address)?;
-        self.extents.lock().block_at(&self.map, address)
+        let granule = self.map.get(address)?;
+        match granule.slab() {
+            Some(_) => self.arena_of(granule, address).ok()?.extents.block_at(&self.map, address),
+            None => self.arenas.iter().find_map(|arena| arena.lock().extents.block_at(&self.map, address)),
+        }
     }
 
     fn blocks(&self) -> Vec<Block> {
-        self.extents.lock().blocks(&self.map)
+        self.arenas.iter().flat_map(|arena| arena.lock().extents.blocks(&self.map)).collect()
     }
 
     fn release(&self, keep: usize) -> Result<()> {
@@ -270,18 +301,19 @@ impl Strategy for Jemalloc {
     }
 
     fn usage(&self) -> Usage {
-        let out = self.arenas.iter().map(|arena| arena.lock().out()).fold((0, 0), |a, b| (a.0 + b.0, a.1 + b.1));
-        let (cached, extents) = (self.threads.cached(), self.extents.lock());
+        let mut usage = Usage::default();
+        self.arenas.iter().for_each(|arena| arena.lock().count(&mut usage));
+        let (bytes, blocks) = self.threads.cached();
         Usage {
-            live_bytes: usize::saturating_sub(out.0, cached.0) + extents.large_bytes,
-            live_blocks: usize::saturating_sub(out.1, cached.1) + extents.large_blocks,
-            largest_free_bytes: extents.largest_hole(),
+            live_bytes: usage.live_bytes.saturating_sub(bytes),
+            live_blocks: usage.live_blocks.saturating_sub(blocks),
+            ..usage
         }
     }
 
     fn describe(&self, stats: &mut Stats) {
         let cached = self.threads.cached().0;
-        let metadata = self.extents.lock().metadata_bytes();
+        let metadata: usize = self.arenas.iter().map(|arena| arena.lock().extents.metadata_bytes()).sum();
         stats.details.extend([("thread_cache_bytes", cached as u64), ("metadata_bytes", metadata as u64)]);
     }
 
@@ -293,6 +325,8 @@ impl Strategy for Jemalloc {
 impl Drop for Jemalloc {
     fn drop(&mut self) {
         threads::delist(self);
-        self.extents.get_mut().chunks().iter().for_each(|chunk| persist(|| self.source.give(chunk)));
+        for arena in self.arenas.iter_mut() {
+            arena.get_mut().extents.chunks().iter().for_each(|chunk| persist(|| self.source.give(chunk)));
+        }
     }
 }

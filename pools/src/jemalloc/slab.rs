@@ -31,7 +31,7 @@ impl Loose {
     }
 }
 
-/// What a free needs to know of an address. It changes only under the extents' lock.
+/// What a free needs to know of an address. It changes only under its arena's lock.
 #[repr(C, align(32))]
 pub(super) struct Granule {
     base: AtomicUsize,
@@ -89,7 +89,7 @@ impl Granule {
     }
 }
 
-/// Guarded by the lock of whoever has the slab: an arena, or the extents.
+/// Guarded by its arena's lock.
 #[repr(C, align(64))]
 pub(super) struct Header {
     pub base: AtomicUsize,
@@ -155,6 +155,12 @@ impl Slab {
     pub(super) fn place(self, base: usize, node: NodeId) {
         self.base.store(base, Relaxed);
         self.node.store(node, Relaxed);
+    }
+
+    /// Makes the slab of a large block live.
+    pub(super) fn issue_whole(self) -> usize {
+        self.state(0).into_iter().for_each(|state| state.store(LIVE, Relaxed));
+        self.base.load(Relaxed)
     }
 
     #[inline(always)]

@@ -5,7 +5,7 @@ use super::cache::{Batch, Cache, CacheBox};
 use super::classes::CLASSES;
 use crate::meta::MetaVec;
 use crate::sync::Lock;
-use crate::sync::platform::{heavy_fence, thread};
+use crate::sync::platform::{heavy_fence, thread, thread_hash};
 use std::ptr::NonNull;
 use std::sync::LazyLock;
 use std::sync::atomic::Ordering::Relaxed;
@@ -30,12 +30,8 @@ pub(super) struct Threads {
     /// Every cache, and whether a thread has it. Locked before any arena.
     caches: Lock<MetaVec<(CacheBox, bool)>>,
     cache_bytes: usize,
-}
-
-/// Multiplying by the golden ratio spreads evenly spaced thread pointers almost perfectly.
-#[inline(always)]
-fn home_slot(thread: usize) -> usize {
-    thread.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (usize::BITS - SLOT_BITS)
+    /// The length of `caches`.
+    count: AtomicUsize,
 }
 
 impl Slot {
@@ -48,17 +44,27 @@ impl Slot {
 
 impl Threads {
     pub(super) fn new(cache_bytes: usize) -> Self {
-        Self { slots: std::array::from_fn(|_| Slot::default()), caches: Lock::new(MetaVec::new()), cache_bytes }
+        Self {
+            slots: std::array::from_fn(|_| Slot::default()),
+            caches: Lock::new(MetaVec::new()),
+            cache_bytes,
+            count: AtomicUsize::new(0),
+        }
+    }
+
+    /// The most threads that have had caches at once. Only that many arenas can have memory.
+    pub(super) fn most_at_once(&self) -> usize {
+        self.count.load(Relaxed)
     }
 
     /// The calling thread's cache, if it is in its home slot.
     #[inline(always)]
     pub(super) fn at_home(&self) -> Option<&Cache> {
-        self.slots[home_slot(thread())].cache_of(thread())
+        self.slots[thread_hash(SLOT_BITS)].cache_of(thread())
     }
 
     fn probes(&self) -> impl Iterator<Item = &Slot> {
-        (0..PROBES).map(|step| &self.slots[(home_slot(thread()) + step) % self.slots.len()])
+        (0..PROBES).map(|step| &self.slots[(thread_hash(SLOT_BITS) + step) % self.slots.len()])
     }
 
     #[inline]
@@ -75,6 +81,7 @@ impl Threads {
         let (slot, index) = (vacant()?, caches.iter().position(|(_, is_used)| !is_used).unwrap_or(caches.len()));
         if index == caches.len() {
             caches.push((CacheBox::new(self.cache_bytes).ok()?, false)).ok()?;
+            self.count.store(caches.len(), Relaxed);
         }
         caches[index].1 = true;
         caches[index].0.arena.store(index % arenas, Relaxed);
@@ -160,7 +167,7 @@ pub(crate) fn thread_exits() {
         if let Some((slot, cache)) = pool.threads.probes().find_map(|slot| Some((slot, slot.cache_of(thread())?))) {
             // SAFETY: this thread is the owner, and visitors hold the lock that we hold.
             unsafe { pool.drain(cache) };
-            pool.shed(cache.arena.load(Relaxed), u64::MAX);
+            pool.arenas[cache.arena.load(Relaxed)].lock().shed(&pool.map, u64::MAX);
             Threads::vacate(slot, caches);
         }
     });

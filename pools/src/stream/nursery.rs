@@ -17,7 +17,10 @@ const MAX_RANGES: usize = 16;
 impl Heap {
     pub(super) fn place_slab(&mut self, owner: LaneId, want: Want) -> Result<Placed> {
         // A scope's memory must return to the scope.
-        while owner < FIXED_LANES {
+        if owner >= FIXED_LANES {
+            return self.place(owner, want);
+        }
+        loop {
             let has_room = self.nurseries.len() < MAX_RANGES.min(1 + self.source.held() / SHARE / RANGE);
             match self.try_lane(NURSERY, want)? {
                 Some(Placed::Node(node)) => return Ok(Placed::Node(node)),

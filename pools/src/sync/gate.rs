@@ -9,8 +9,11 @@ const FENCED: u8 = 1;
 const CLOSED: u8 = 2;
 
 /// Only the owner enters, and it never blocks while inside. One visitor at a time closes.
+#[repr(C)]
 pub(crate) struct Gate {
     busy: AtomicBool,
+    /// Some processors make a load wait for a store to the same word.
+    _gap: [u8; 15],
     state: AtomicU8,
 }
 
@@ -19,7 +22,7 @@ pub(crate) struct Inside<'a>(&'a Gate);
 
 impl Gate {
     pub(crate) fn new() -> Self {
-        let gate = Self { busy: AtomicBool::new(false), state: AtomicU8::new(CLOSED) };
+        let gate = Self { busy: AtomicBool::new(false), _gap: [0; _], state: AtomicU8::new(CLOSED) };
         gate.open();
         gate
     }

@@ -2,6 +2,7 @@
 
 use super::platform::{self, AtomicBool, AtomicPtr, FIRST_PATIENCE, Seat, fence, light_fence, nobody, wait_until};
 use std::cell::UnsafeCell;
+use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -20,6 +21,8 @@ pub(crate) struct Lock<T> {
     /// The seat that may enter without `locked`. Written only under `locked`.
     bias: AtomicPtr<Seat>,
     locked: AtomicBool,
+    /// Whether a thread has ever had to wait.
+    contended: AtomicBool,
     /// Guarded by `locked`.
     streak: UnsafeCell<Streak>,
     value: UnsafeCell<T>,
@@ -32,7 +35,7 @@ pub(crate) struct Guard<'a, T> {
     lock: &'a Lock<T>,
     /// The seat, if the lock is held by bias.
     biased: Option<&'static Seat>,
-    _stays_on_its_thread: std::marker::PhantomData<*mut T>,
+    _stays_on_its_thread: PhantomData<*mut T>,
 }
 
 impl<T> Lock<T> {
@@ -40,6 +43,7 @@ impl<T> Lock<T> {
         Self {
             bias: AtomicPtr::new(ptr::from_ref(nobody()).cast_mut()),
             locked: AtomicBool::new(false),
+            contended: AtomicBool::new(false),
             streak: UnsafeCell::new(Streak { thread: 0, length: 0, patience: FIRST_PATIENCE }),
             value: UnsafeCell::new(value),
         }
@@ -50,31 +54,46 @@ impl<T> Lock<T> {
     }
 
     #[inline(always)]
+    pub(crate) fn is_contended(&self) -> bool {
+        self.contended.load(Relaxed)
+    }
+
+    #[inline(always)]
     fn favourite(&self) -> &'static Seat {
         // SAFETY: `bias` always points to a seat, and seats are never freed.
         unsafe { &*self.bias.load(Acquire) }
     }
 
+    /// Takes the lock if that needs no atomic instruction. It calls nothing, so its caller need save no registers.
     #[inline(always)]
-    pub(crate) fn lock(&self) -> Guard<'_, T> {
-        let guard = |biased| Guard { lock: self, biased, _stays_on_its_thread: std::marker::PhantomData };
+    pub(crate) fn lock_if_biased(&self) -> Option<Guard<'_, T>> {
         let seat = self.favourite();
         if seat.thread.load(Relaxed) == platform::thread() && seat.holding.load(Relaxed) == 0 {
             seat.holding.store(ptr::from_ref(self).addr(), Release);
             light_fence();
             if ptr::eq(self.favourite(), seat) && !platform::fork_is_under_way() {
-                return guard(Some(seat));
+                return Some(Guard { lock: self, biased: Some(seat), _stays_on_its_thread: PhantomData });
             }
             seat.holding.store(0, Release);
         }
-        self.acquire();
-        guard(None)
+        None
+    }
+
+    #[inline(always)]
+    pub(crate) fn lock(&self) -> Guard<'_, T> {
+        self.lock_if_biased().unwrap_or_else(|| {
+            self.acquire();
+            Guard { lock: self, biased: None, _stays_on_its_thread: PhantomData }
+        })
     }
 
     #[cold]
     fn acquire(&self) {
         let mine = platform::seat();
-        wait_until(|| !self.locked.load(Relaxed) && self.try_acquire(mine));
+        if !self.try_acquire(mine) {
+            wait_until(|| !self.locked.load(Relaxed) && self.try_acquire(mine));
+            self.contended.store(true, Relaxed);
+        }
         // SAFETY: `locked` is ours.
         let streak = unsafe { &mut *self.streak.get() };
         let (favourite, thread) = (self.favourite(), platform::thread());

@@ -13,4 +13,4 @@ mod lock;
 pub(crate) mod platform;
 
 pub(crate) use gate::{Gate, Inside};
-pub(crate) use lock::Lock;
+pub(crate) use lock::{Guard, Lock};

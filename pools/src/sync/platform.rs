@@ -27,6 +27,12 @@ pub(crate) fn thread() -> usize {
     SEAT.with(|seat| std::ptr::from_ref(seat).addr())
 }
 
+/// The calling thread's place among `1 << bits`. The golden ratio spreads evenly spaced pointers almost perfectly.
+#[inline(always)]
+pub(crate) fn thread_hash(bits: u32) -> usize {
+    thread().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (usize::BITS - bits)
+}
+
 /// What one thread tells others about the locks it holds. Seats are reused and never freed.
 #[repr(align(128))]
 pub(super) struct Seat {
