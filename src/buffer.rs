@@ -1,6 +1,6 @@
 //! Safe ownership of a block.
 
-use crate::{Access, Error, MemoryKind, Pool, Result};
+use crate::{Access, Error, MemoryKind, Pool, Result, Stream};
 use bytemuck::Pod;
 use std::ops::{Deref, DerefMut};
 use std::{fmt, ptr::NonNull, sync::Arc};
@@ -24,6 +24,8 @@ pub struct Buffer<T: Pod = u8> {
     len: usize,
     /// Stays set if a guard is forgotten, so that the next use can end the mapping.
     is_mapped: bool,
+    /// A stream to free it on, which an interop buffer keeps alive.
+    pub(crate) last_stream: Option<Stream>,
 }
 
 // SAFETY: the buffer owns its plain data, and pools are `Send` and `Sync`.
@@ -41,13 +43,13 @@ impl<T: Pod> Buffer<T> {
     pub fn zeroed_aligned(pool: &Arc<dyn Pool>, len: usize, align: usize) -> Result<Self> {
         let align = if align == 0 || align.is_power_of_two() { align.max(align_of::<T>()) } else { align };
         let ptr = pool.alloc_zeroed(len, size_of::<T>(), align)?.cast();
-        Ok(Self { pool: pool.clone(), ptr, len, is_mapped: false })
+        Ok(Self { pool: pool.clone(), ptr, len, is_mapped: false, last_stream: None })
     }
 
     /// Allocates a copy of `values`.
     pub fn from_slice(pool: &Arc<dyn Pool>, values: &[T]) -> Result<Self> {
         let ptr = pool.alloc(size_of_val(values), align_of::<T>())?.cast();
-        let mut buffer = Self { pool: pool.clone(), ptr, len: values.len(), is_mapped: false };
+        let mut buffer = Self { pool: pool.clone(), ptr, len: values.len(), is_mapped: false, last_stream: None };
         buffer.write(0, values)?;
         Ok(buffer)
     }
@@ -148,8 +150,17 @@ fn bytes_of<T: Pod>(values: &[T]) -> &[u8] {
 
 impl<T: Pod> Drop for Buffer<T> {
     fn drop(&mut self) {
-        // SAFETY: the block is this buffer's. One that stays mapped is left live, so that nobody else gets it so.
-        let mut release = || self.unmap().and_then(|()| unsafe { self.pool.free(self.ptr.cast()) });
+        let mut release = || {
+            // A block that stays mapped is left live, so that nobody else gets it so.
+            self.unmap()?;
+            // SAFETY: the block is this buffer's, and only `last_stream` may have work pending on it.
+            unsafe {
+                match self.last_stream {
+                    Some(stream) => self.pool.free_async(self.ptr.cast(), stream),
+                    None => self.pool.free(self.ptr.cast()),
+                }
+            }
+        };
         if let Err(error) = release().or_else(|_| release()) {
             log::error!("a buffer could not be freed: {error}");
         }

@@ -16,13 +16,21 @@
 //! # Ok::<(), umpool::Error>(())
 //! ```
 
+mod allocator;
 mod buffer;
 mod config;
+#[cfg(feature = "cuda")]
+pub mod cudarc_0_19;
+mod global;
+#[cfg(feature = "opencl")]
+pub mod opencl3_0_12;
 mod platform;
 mod pool_set;
 
+pub use allocator::PoolAllocator;
 pub use buffer::{Buffer, Mapped};
 pub use config::{Config, Settings, register_pool_kind, register_provider_kind};
+pub use global::GlobalPool;
 pub use platform::{Context, Platform};
 pub use pool_set::PoolSet;
 pub use umpool_pools::{Block, BucketStats, Limit, OutOfMemoryHandler, Pool, PoolKind, PoolParams, Scope, SharedLimit};

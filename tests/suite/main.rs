@@ -9,6 +9,7 @@ mod capture;
 mod cli;
 mod config;
 mod conformance;
+mod containers;
 mod disjoint;
 mod faults;
 #[cfg(feature = "cuda")]

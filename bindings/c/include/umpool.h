@@ -45,14 +45,21 @@ int umpool_last_native_code(void); /* the driver's or the OS's own code, or 0 */
 int umpool_open(const char *config_text, umpool_set **out);
 /* A NULL path means the file that UMPOOL_CONFIG names. */
 int umpool_open_file(const char *path, umpool_set **out);
-/* Opens only the named pool, with its provider moved to the given device. */
-int umpool_open_on_device(const char *config_text, const char *name, uint32_t device, umpool_set **out);
 /* The pool is valid until the set is closed. */
 int umpool_get(umpool_set *, const char *name, umpool_pool **out);
 /* The name of the pool at this place in the config, or NULL past the last. */
 const char *umpool_name(umpool_set *, size_t index);
+/* The provider's kind and the kind of its memory, such as "cuda device". */
+const char *umpool_memory(umpool_pool *);
 /* Releases all memory, live blocks included. Work on those, and graphs, must be finished. */
 void umpool_close(umpool_set *);
+
+/* The process's own pool for a device, for frameworks to share. It is made on first use, and never closed. */
+int umpool_device_pool(uint32_t device, umpool_pool **out);
+/* Before any of those is made: each will be this file's pool of this name, with its provider moved to the device.
+ * A NULL path means the file that UMPOOL_CONFIG names, or else a stream pool on CUDA device memory.
+ * A NULL name means the file's only pool, or else "main". Without this call, both are NULL. */
+int umpool_configure_devices(const char *path, const char *name);
 
 /* ---- Blocks ---- */
 
@@ -105,7 +112,8 @@ int umpool_on_out_of_memory(umpool_pool *, void (*handler)(size_t requested_byte
  * out_of_memory_errors, limit_bytes (UINT64_MAX for none), and the figures of the pool's kind. */
 int umpool_stat(umpool_pool *, const char *name, uint64_t *out);
 int umpool_reset_peaks(umpool_pool *);
-/* Every pool's statistics. The text is valid until the calling thread's next call of either function. */
+/* Every pool's statistics. A NULL set means the devices' pools, named device0, device1 and so on.
+ * The text is valid until the calling thread's next call of either function. */
 const char *umpool_stats_json(umpool_set *);
 const char *umpool_stats_prometheus(umpool_set *);
 

@@ -15,6 +15,25 @@ pub struct Handle {
     pub stream: Option<Arc<StreamPool>>,
     pub pool: Arc<dyn Pool>,
     name: CString,
+    memory: CString,
+}
+
+impl Handle {
+    pub fn new(name: &str, pool: &Arc<dyn Pool>) -> Self {
+        let any: Arc<dyn Any + Send + Sync> = pool.clone();
+        let (jemalloc, stream) = (any.clone().downcast().ok(), any.downcast().ok());
+        Self {
+            jemalloc,
+            stream,
+            pool: pool.clone(),
+            name: c_string(name.into()),
+            memory: c_string(format!("{} {}", pool.provider().info().kind, pool.provider().info().memory)),
+        }
+    }
+}
+
+pub fn start_logging() {
+    let _ = env_logger::Builder::from_env(env_logger::Env::new().filter_or("UMPOOL_LOG", "warn")).try_init();
 }
 
 /// An `umpool_set`.
@@ -29,14 +48,12 @@ pub type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
 fn open(out: Out<'_, *mut Set>, pools: impl FnOnce() -> Result<PoolSet>) -> c_int {
     status(|| {
         let out = required(out)?.write(std::ptr::null_mut());
-        let _ = env_logger::Builder::from_env(env_logger::Env::new().filter_or("UMPOOL_LOG", "warn")).try_init();
+        start_logging();
         let pools = pools()?;
-        let handle = |(name, pool): (&str, &Arc<dyn Pool>)| {
-            let any: Arc<dyn Any + Send + Sync> = pool.clone();
-            let (jemalloc, stream) = (any.clone().downcast().ok(), any.downcast().ok());
-            Handle { jemalloc, stream, pool: pool.clone(), name: c_string(name.into()) }
-        };
-        *out = Box::into_raw(Box::new(Set { handles: pools.iter().map(handle).collect(), pools }));
+        *out = Box::into_raw(Box::new(Set {
+            handles: pools.iter().map(|(name, pool)| Handle::new(name, pool)).collect(),
+            pools,
+        }));
         Ok(())
     })
 }
@@ -55,21 +72,6 @@ pub unsafe extern "C" fn umpool_open_file(path: *const c_char, out: Out<'_, *mut
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn umpool_open_on_device(
-    config_text: *const c_char,
-    name: *const c_char,
-    device: u32,
-    out: Out<'_, *mut Set>,
-) -> c_int {
-    open(out, || {
-        // SAFETY: the caller passes C strings.
-        let (text, name) = unsafe { (string(config_text)?.to_string_lossy(), string(name)?.to_string_lossy()) };
-        let pool = Config::parse(&text)?.with_device(device).open_pool(&name)?;
-        Ok([(name.into_owned(), pool)].into_iter().collect())
-    })
-}
-
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn umpool_get(set: Option<&Set>, name: *const c_char, out: Out<'_, *const Handle>) -> c_int {
     status(|| {
         let (out, set) = (required(out)?.write(std::ptr::null()), required(set)?);
@@ -83,6 +85,11 @@ pub unsafe extern "C" fn umpool_get(set: Option<&Set>, name: *const c_char, out:
 #[unsafe(no_mangle)]
 pub extern "C" fn umpool_name(set: Option<&Set>, index: usize) -> *const c_char {
     set.and_then(|set| set.handles.get(index)).map_or(std::ptr::null(), |handle| handle.name.as_ptr())
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn umpool_memory(handle: Option<&Handle>) -> *const c_char {
+    handle.map_or(std::ptr::null(), |handle| handle.memory.as_ptr())
 }
 
 #[unsafe(no_mangle)]

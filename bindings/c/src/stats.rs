@@ -57,7 +57,8 @@ fn text_of(set: Option<&Set>, render: impl FnOnce(&PoolSet) -> Result<String>) -
         TEXT.set(c_string(text));
         TEXT.with_borrow(|text| text.as_ptr())
     };
-    guard(|| render(&required(set)?.pools).map(keep)).unwrap_or(std::ptr::null())
+    guard(|| render(&set.map_or_else(crate::devices::open_pools, |set| set.pools.clone())).map(keep))
+        .unwrap_or(std::ptr::null())
 }
 
 #[unsafe(no_mangle)]

@@ -27,8 +27,8 @@ static void test_opening(void) {
   assert(strstr(umpool_last_error(), "config:2"));
   assert(umpool_open(NULL, &set) == UMPOOL_INVALID_ARGUMENT && umpool_open(CONFIG, NULL) == UMPOOL_INVALID_ARGUMENT);
   assert(umpool_open_file("no such file", &set) == UMPOOL_INVALID_INPUT);
-  assert(umpool_open_on_device(CONFIG, "device", 3, &set) == 0);
-  assert(strcmp(umpool_name(set, 0), "device") == 0 && umpool_name(set, 1) == NULL);
+  assert(umpool_open(CONFIG, &set) == 0);
+  assert(strcmp(umpool_name(set, 1), "device") == 0 && umpool_name(set, 2) == NULL);
   assert(umpool_get(set, "devise", &device) == UMPOOL_INVALID_INPUT && strstr(umpool_last_error(), "`device`"));
   umpool_close(set);
   umpool_close(NULL);
@@ -76,6 +76,7 @@ int main(void) {
   umpool_set *set;
   test_opening();
   assert(umpool_open(CONFIG, &set) == 0 && umpool_get(set, "host", &host) == 0 && umpool_get(set, "device", &device) == 0);
+  assert(strcmp(umpool_memory(device), "sim device") == 0);
   test_blocks();
   test_streams();
   test_limits();

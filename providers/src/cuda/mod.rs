@@ -136,6 +136,11 @@ unsafe impl Provider for Cuda {
     }
 
     unsafe fn copy(&self, to: NonNull<u8>, from: NonNull<u8>, len: usize) -> Result<()> {
+        if self.info.memory == MemoryKind::Host {
+            // SAFETY: the caller vouches for both sides, and the host may touch pinned memory.
+            unsafe { to.copy_from_nonoverlapping(from, len) };
+            return Ok(());
+        }
         // SAFETY: the caller vouches for both sides; with unified addresses the driver tells host from device.
         self.transfer(|api, stream| unsafe {
             cu!(api, cuMemcpyAsync(to.as_ptr().cast(), from.as_ptr().cast(), len, stream))

@@ -1,6 +1,7 @@
 //! Slow kernels and data checks on a real device.
 
 mod capture;
+mod interop;
 mod memory;
 mod order;
 

@@ -1,0 +1,50 @@
+"""Builds the C library with cargo, and puts it and its header in the package."""
+
+import json
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+from setuptools import Distribution, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_py import build_py
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+class BuildWithLibrary(build_py):
+    def run(self) -> None:
+        super().run()
+        command = [
+            "cargo",
+            "build",
+            "--release",
+            "--locked",
+            "-p",
+            "umpool-c",
+            "--message-format=json-render-diagnostics",
+        ]
+        messages = map(json.loads, subprocess.check_output(command, cwd=ROOT).splitlines())
+        library = next(
+            name for message in messages for name in message.get("filenames", []) if name.endswith("/libumpool.so")
+        )
+        for file in (library, ROOT / "bindings/c/include/umpool.h", *ROOT.glob("LICENSE-*")):
+            shutil.copy(file, Path(self.build_lib, "umpool"))
+
+
+class WithBinaries(Distribution):
+    def has_ext_modules(self) -> bool:
+        return True
+
+
+class ForAnyPython(bdist_wheel):
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
+setup(
+    version=re.findall(r'^version = "(.*)"', (ROOT / "Cargo.toml").read_text(), re.MULTILINE)[0],
+    distclass=WithBinaries,
+    cmdclass={"build_py": BuildWithLibrary, "bdist_wheel": ForAnyPython},
+)

@@ -1,0 +1,155 @@
+"""Pools, and sets of them."""
+
+import itertools
+import json
+import os
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from ctypes import byref, c_void_p
+from typing import Any
+
+from ._library import Error, Handler, c, check, fail, string, unsigned
+
+
+class _Set:
+    """Owns an `umpool_set`, or with no handle stands for the devices' pools."""
+
+    def __init__(self, handle: c_void_p | None) -> None:
+        self.handle = handle
+        self.handlers: list[object] = []
+        weakref.finalize(self, c.umpool_close, handle).atexit = False
+
+    def stats(self) -> dict[str, dict[str, Any]]:
+        return dict(json.loads(c.umpool_stats_json(self.handle) or fail()))
+
+    def prometheus(self) -> str:
+        return str(c.umpool_stats_prometheus(self.handle).decode())
+
+
+_DEVICES = _Set(None)
+
+
+class Pool:
+    """One pool. Get it from `open`, `open_file` or `device_pool`."""
+
+    def __init__(self, owner: _Set, name: str, handle: c_void_p) -> None:
+        self._owner, self._name, self._handle = owner, name, handle
+
+    def __repr__(self) -> str:
+        return f"<umpool.Pool {self._name!r} on {self.memory} memory>"
+
+    @property
+    def memory(self) -> str:
+        """The provider's kind and the kind of its memory, such as "cuda device"."""
+        return str(c.umpool_memory(self._handle).decode())
+
+    def alloc(self, size: int, align: int = 0, *, stream: int | None = None) -> int:
+        """The address of a new block, for work on the raw stream if one is given."""
+        arguments = self._handle, unsigned(size), unsigned(align)
+        return int(
+            (c.umpool_alloc(*arguments) if stream is None else c.umpool_alloc_async(*arguments, stream)) or fail()
+        )
+
+    def free(self, address: int, *, stream: int | None = None) -> None:
+        """Returns a block. Device work on it may be pending only on the given stream."""
+        arguments = self._handle, unsigned(address)
+        check(c.umpool_free(*arguments) if stream is None else c.umpool_free_async(*arguments, stream))
+
+    def stats(self) -> dict[str, Any]:
+        """`live_bytes`, `held_bytes`, `peak_held_bytes` and the other statistics."""
+        return self._owner.stats()[self._name]
+
+    def trim(self, keep_bytes: int = 0) -> None:
+        """Gives cached memory back until at most `keep_bytes` are held."""
+        check(c.umpool_trim(self._handle, unsigned(keep_bytes)))
+
+    def set_limit(self, limit_bytes: int | None) -> None:
+        """Changes the limit on bytes held."""
+        check(c.umpool_set_limit(self._handle, (1 << 64) - 1 if limit_bytes is None else unsigned(limit_bytes)))
+
+    def reset_peaks(self) -> None:
+        """Makes the peaks start again from the present values."""
+        check(c.umpool_reset_peaks(self._handle))
+
+    def on_out_of_memory(self, handler: Callable[[int], object]) -> None:
+        """Calls `handler(requested_bytes)` before each out-of-memory error, and then tries the request again."""
+
+        def call(size: int, _user: object) -> None:
+            handler(size)
+
+        self._owner.handlers.append(wrapped := Handler(call))
+        check(c.umpool_on_out_of_memory(self._handle, wrapped, None))
+
+
+class PoolSet(Mapping[str, Pool]):
+    """The pools of a config, by name. They close when the last reference to any of them is gone."""
+
+    def __init__(self, handle: c_void_p) -> None:
+        self._set = _Set(handle)
+        self._pools: dict[str, Pool] = {}
+        for name in itertools.takewhile(
+            lambda name: name is not None, (c.umpool_name(handle, index) for index in itertools.count())
+        ):
+            check(c.umpool_get(handle, name, byref(pool := c_void_p())))
+            self._pools[name.decode()] = Pool(self._set, name.decode(), pool)
+
+    def __getitem__(self, name: str) -> Pool:
+        return self._pools[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._pools)
+
+    def __len__(self) -> int:
+        return len(self._pools)
+
+    def stats(self) -> dict[str, dict[str, Any]]:
+        """Every pool's statistics."""
+        return self._set.stats()
+
+    def prometheus(self) -> str:
+        """Every pool's statistics, in Prometheus's text format."""
+        return self._set.prometheus()
+
+
+def open(config_text: str) -> PoolSet:
+    """Opens the pools of a config that is given as text."""
+    check(c.umpool_open(string(config_text), byref(handle := c_void_p())))
+    return PoolSet(handle)
+
+
+def open_file(path: str | os.PathLike[str] | None = None) -> PoolSet:
+    """Opens the pools of a config file; by default, the one that UMPOOL_CONFIG names."""
+    check(c.umpool_open_file(string(path), byref(handle := c_void_p())))
+    return PoolSet(handle)
+
+
+def configure_devices(path: str | os.PathLike[str] | None = None, pool: str | None = None) -> None:
+    """Chooses the config file, and the pool in it, from which each device's pool will be made.
+
+    The defaults are the file that UMPOOL_CONFIG names, or else a `stream` pool; and the only pool, or else "main".
+    """
+    check(c.umpool_configure_devices(string(path), string(pool)))
+
+
+def device_pool(device: int = 0) -> Pool:
+    """The process's pool for a device, which PyTorch and CuPy share. It is made on first use."""
+    check(c.umpool_device_pool(unsigned(device, 32), byref(handle := c_void_p())))
+    return Pool(_DEVICES, f"device{device}", handle)
+
+
+def cuda_pool(device: int) -> Pool:
+    """`device_pool`, if kernels can use its memory."""
+    pool = device_pool(device)
+    if not pool.memory.startswith("cuda "):
+        raise Error(f"the config gives the devices {pool.memory} memory; their provider needs kind = 'cuda'")
+    return pool
+
+
+def stats() -> dict[str, dict[str, Any]]:
+    """The statistics of the devices' pools that are open: "device0", "device1" and so on."""
+    return _DEVICES.stats()
+
+
+def prometheus() -> str:
+    """`stats()` in Prometheus's text format."""
+    return _DEVICES.prometheus()

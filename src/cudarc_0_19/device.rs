@@ -1,0 +1,143 @@
+//! A typed buffer in device or managed memory.
+
+use super::uses::Uses;
+use super::{despite_old_errors, failed, handle};
+use crate::{Error, MemoryKind, Pool, Result, Stream};
+use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, DeviceRepr, DeviceSlice, LaunchArgs, PushKernelArg};
+use cudarc::driver::{SyncOnDrop, ValidAsZeroBits, sys::CUdeviceptr};
+use std::{fmt, ptr::NonNull, sync::Arc};
+
+/// Device memory for `len` values of `T`, allocated and freed in the order of its home stream.
+///
+/// Uses on the home stream cost nothing extra. Dropping it never blocks the host.
+pub struct DeviceBuffer<T> {
+    ptr: NonNull<T>,
+    len: usize,
+    /// Those on other streams than `home`.
+    uses: Uses,
+    home: Arc<CudaStream>,
+    pool: Arc<dyn Pool>,
+}
+
+// SAFETY: the host never touches the values, and all else is `Send` and `Sync`.
+unsafe impl<T> Send for DeviceBuffer<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for DeviceBuffer<T> {}
+
+impl<T: DeviceRepr> DeviceBuffer<T> {
+    /// Allocates `len` zeros on `stream`.
+    pub fn zeroed(pool: &Arc<dyn Pool>, stream: &Arc<CudaStream>, len: usize) -> Result<Self>
+    where
+        T: ValidAsZeroBits,
+    {
+        // SAFETY: the values are written before the buffer is given out.
+        let mut buffer = unsafe { Self::uninit(pool, stream, len) }?;
+        stream.memset_zeros(&mut buffer).map_err(|error| failed("cuMemsetD8Async", error))?;
+        Ok(buffer)
+    }
+
+    /// Allocates a copy of `values` on `stream`.
+    pub fn from_slice(pool: &Arc<dyn Pool>, stream: &Arc<CudaStream>, values: &[T]) -> Result<Self> {
+        // SAFETY: the values are written before the buffer is given out.
+        let mut buffer = unsafe { Self::uninit(pool, stream, values.len()) }?;
+        stream.memcpy_htod(values, &mut buffer).map_err(|error| failed("cuMemcpyHtoDAsync", error))?;
+        Ok(buffer)
+    }
+
+    /// Allocates on `stream` and writes nothing.
+    ///
+    /// # Safety
+    /// No value is read before it is written.
+    pub unsafe fn uninit(pool: &Arc<dyn Pool>, stream: &Arc<CudaStream>, len: usize) -> Result<Self> {
+        let info = pool.provider().info();
+        if !matches!(info.memory, MemoryKind::Device | MemoryKind::Managed)
+            || info.context != stream.context().cu_ctx().addr()
+        {
+            return Err(Error::argument("the pool must have device or managed memory of the stream's context"));
+        } else if handle(stream) == Stream::PER_THREAD {
+            return Err(Error::argument("the per-thread stream cannot be a buffer's home: it differs on each thread"));
+        }
+        let size = len.checked_mul(size_of::<T>()).ok_or_else(Error::too_large)?;
+        // SAFETY: the stream is alive, and belongs to the pool's context.
+        let ptr = unsafe { pool.alloc_async(size, align_of::<T>(), handle(stream)) }?.cast();
+        Ok(Self { ptr, len, uses: Uses::default(), home: stream.clone(), pool: pool.clone() })
+    }
+}
+
+impl<T> DeviceBuffer<T> {
+    /// An argument for a kernel on `stream` that only reads the buffer.
+    pub fn on<'a>(&'a self, stream: &'a CudaStream) -> KernelArg<'a> {
+        let (ptr, _end) = self.device_ptr(stream);
+        KernelArg { ptr, _end }
+    }
+
+    /// An argument for a kernel on `stream` that may write the buffer.
+    pub fn on_mut<'a>(&'a mut self, stream: &'a CudaStream) -> KernelArg<'a> {
+        let (ptr, _end) = self.device_ptr_mut(stream);
+        KernelArg { ptr, _end }
+    }
+
+    /// Errors are kept in the stream's context, as cudarc keeps its own.
+    fn begin<'a>(&'a self, stream: &'a CudaStream, writes: bool) -> (CUdeviceptr, SyncOnDrop<'a>) {
+        let is_home = handle(stream) == handle(&self.home) && stream.context().cu_ctx() == self.home.context().cu_ctx();
+        let joined = if is_home { Ok(()) } else { stream.join(&self.home) };
+        stream.context().record_err(joined.and_then(|()| self.uses.order_before(stream, writes)));
+        let end = if is_home { SyncOnDrop::Record(None) } else { self.uses.end(self.home.context(), stream, writes) };
+        (self.ptr.addr().get() as CUdeviceptr, end)
+    }
+}
+
+impl<T> DeviceSlice<T> for DeviceBuffer<T> {
+    fn len(&self) -> usize {
+        self.len
+    }
+
+    fn stream(&self) -> &Arc<CudaStream> {
+        &self.home
+    }
+}
+
+impl<T> DevicePtr<T> for DeviceBuffer<T> {
+    fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
+        self.begin(stream, false)
+    }
+}
+
+impl<T> DevicePtrMut<T> for DeviceBuffer<T> {
+    fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
+        stream.context().record_err(self.uses.drain(|event| self.home.wait(event)));
+        self.begin(stream, true)
+    }
+}
+
+impl<T> Drop for DeviceBuffer<T> {
+    fn drop(&mut self) {
+        let freed = despite_old_errors(self.home.context(), || self.uses.drain(|event| self.home.wait(event)))
+            .map_err(|error| failed("cuStreamWaitEvent", error))
+            // SAFETY: the block is this buffer's, and the home stream now comes after every use of it.
+            .and_then(|()| unsafe { self.pool.free_async(self.ptr.cast(), handle(&self.home)) });
+        if let Err(error) = freed {
+            log::error!("a device buffer could not be freed: {error}");
+        }
+    }
+}
+
+impl<T> fmt::Debug for DeviceBuffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} values at {:p} from a {:?}", self.len, self.ptr, self.pool)
+    }
+}
+
+/// A buffer as a kernel's argument: `builder.arg(&argument)`. Launch on the stream that it was made for, then drop it.
+#[derive(Debug)]
+pub struct KernelArg<'a> {
+    ptr: CUdeviceptr,
+    _end: SyncOnDrop<'a>,
+}
+
+// SAFETY: the argument is a device pointer, which outlives the builder.
+unsafe impl<'a, 'b: 'a> PushKernelArg<&'b KernelArg<'_>> for LaunchArgs<'a> {
+    fn arg(&mut self, argument: &'b KernelArg<'_>) -> &mut Self {
+        self.arg(&argument.ptr)
+    }
+}
