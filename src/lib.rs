@@ -34,7 +34,7 @@ pub use global::GlobalPool;
 pub use platform::{Context, Platform};
 pub use pool_set::PoolSet;
 pub use umpool_pools::{Block, BucketStats, Limit, OutOfMemoryHandler, Pool, PoolKind, PoolParams, Scope, SharedLimit};
-pub use umpool_pools::{Stats, free, lookup, register};
+pub use umpool_pools::{Recorder, Stats, free, lookup, register};
 pub use umpool_providers::{Access, Advice, Bytes, Device, DriverContext, Error, ErrorKind, Event, HugePages, Keep};
 pub use umpool_providers::{Location, MemoryKind, NumaPolicy, OutOfMemory, OwnedStream, Page, Pages, Provider};
 pub use umpool_providers::{

@@ -201,8 +201,9 @@ pub unsafe trait Pool: Any + Send + Sync {
         lacks()
     }
 
-    /// Keeps a block from reuse, even after it is freed, until every clone of `token` is gone.
-    fn hold(&self, _ptr: NonNull<u8>, _token: &Keep) -> Result<()> {
+    /// Keeps a block from reuse, even after it is freed, until the result is dropped.
+    /// Each call on one block gives the same token, and the pool itself keeps it until the free.
+    fn hold(&self, _ptr: NonNull<u8>) -> Result<Keep> {
         lacks()
     }
 

@@ -211,6 +211,18 @@ pub fn at_fork(before: extern "C" fn(), parent: extern "C" fn(), child: extern "
     unsafe { libc::pthread_atfork(Some(before), Some(parent), Some(child)) };
 }
 
+/// Registers a handler that runs when the process exits.
+pub fn at_exit(handler: extern "C" fn()) {
+    // SAFETY: the handler is a safe function.
+    unsafe { libc::atexit(handler) };
+}
+
+/// Starts a thread that is never joined. This one call does use the global allocator.
+pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<std::thread::Thread> {
+    let started = std::thread::Builder::new().name(name.into()).spawn(work);
+    started.map(|handle| handle.thread().clone()).map_err(|error| io_error("pthread_create", &error))
+}
+
 /// A function that runs when a thread exits, after Rust's own thread-local destructors.
 #[derive(Clone, Copy)]
 pub struct ExitHook(libc::pthread_key_t);

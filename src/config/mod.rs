@@ -38,6 +38,8 @@ struct PoolEntry {
     spec: Spec<PoolParams>,
     provider: usize,
     shared_limit: Option<usize>,
+    /// `trace` and `flight_recorder`.
+    trace: Option<(String, u32)>,
 }
 
 /// A checked config file. Reading one touches no driver; `open` does.

@@ -1,7 +1,7 @@
 //! From a `Config` to live pools.
 
 use super::{Config, Spec, find, kinds};
-use crate::{Pool, PoolSet, Provider, Result, SharedLimit};
+use crate::{Pool, PoolSet, Provider, Recorder, Result, SharedLimit};
 use std::sync::Arc;
 
 /// Opens each entry once, when it is first needed. After a failure, dropping this closes them all.
@@ -51,6 +51,10 @@ impl<'a> Opener<'a> {
                 kinds::POOLS.builder(kind)?(provider, settings).inspect(crate::register)
             }
         };
+        let pool = pool.and_then(|pool| match &entry.trace {
+            Some((path, events)) => Recorder::new(path).flight_recorder(*events).record(pool),
+            None => Ok(pool),
+        });
         let pool = pool.map_err(|error| error.context(format_args!("{}: pool `{}`", entry.place, entry.name)))?;
         Ok(self.pools[index].insert(pool).clone())
     }

@@ -181,9 +181,23 @@ fn provider(header: Item<'_>) -> Result<ProviderEntry> {
     Ok(ProviderEntry { name: header.key.into(), place: header.place(), spec })
 }
 
+fn trace(path: Option<Item<'_>>, flight_recorder: Option<Item<'_>>) -> Result<Option<(String, u32)>> {
+    let events = flight_recorder.map_or(Ok(0), |item| item.read(Plain::read))?;
+    match (path, flight_recorder) {
+        (_, Some(item)) if events > 100_000_000 => Err(item.error("must be at most 100000000 events")),
+        (None, Some(item)) => Err(item.error("needs `trace`, the file to write")),
+        (None, None) => Ok(None),
+        (Some(item), _) => match item.read::<String>(Plain::read)? {
+            path if path.is_empty() => Err(item.error("must name a file")),
+            path => Ok(Some((path, events))),
+        },
+    }
+}
+
 fn pool(header: Item<'_>, config: &Config) -> Result<PoolEntry> {
     let mut section = Section::new(header)?;
     let (kind, shared) = (section.take("kind"), section.take("shared_limit"));
+    let trace = trace(section.take("trace"), section.take("flight_recorder"))?;
     let provider = match (section.take("provider"), &config.providers[..]) {
         (Some(item), all) => item.refers_to("provider", all.iter().map(|provider| provider.name.as_str()))?,
         (None, [_]) => 0,
@@ -212,6 +226,7 @@ fn pool(header: Item<'_>, config: &Config) -> Result<PoolEntry> {
         spec,
         provider,
         shared_limit: shared_limit.transpose()?,
+        trace,
     })
 }
 

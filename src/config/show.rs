@@ -5,7 +5,7 @@ use super::{Config, Spec};
 use crate::Value;
 use serde::ser::{Serialize, SerializeMap, Serializer};
 use std::fmt;
-use umpool_providers::settings::{Codec, Size};
+use umpool_providers::settings::{Codec, Plain, Size};
 
 /// A map that keeps its order.
 struct Table<'a, T>(Vec<(&'a str, T)>);
@@ -32,7 +32,11 @@ impl Serialize for Config {
         let pools = self.pools.iter().map(|pool| {
             let shared = pool.shared_limit.map(|index| &self.shared_limits[index].0);
             let links = [("provider", Some(&self.providers[pool.provider].name)), ("shared_limit", shared)];
-            (&*pool.name, table(&pool.spec, &links))
+            let mut table = table(&pool.spec, &links);
+            if let Some((path, events)) = &pool.trace {
+                table.0.extend([("trace", Plain::show(path)), ("flight_recorder", Plain::show(events))]);
+            }
+            (&*pool.name, table)
         });
         let mut map = serializer.serialize_map(None)?;
         map.serialize_entry("version", &1)?;

@@ -123,9 +123,9 @@ fn the_pool_keeps_an_attached_stream_alive_and_calls_nest() {
 #[test]
 fn a_held_block_is_not_reused_until_its_token_is_gone() {
     for params in every_kind() {
-        let (pool, token) = (on_os(params), Arc::new(()) as Keep);
+        let pool = on_os(params);
         let block = pool.alloc(4096, 0).unwrap();
-        pool.hold(block, &token).unwrap();
+        let token = pool.hold(block).unwrap();
         unsafe { pool.free(block) }.unwrap();
         pool.trim(0).unwrap();
         assert_eq!((pool.stats().live_bytes, pool.stats().pending_bytes), (0, 4096));

@@ -17,6 +17,8 @@ struct Entry {
     waits: usize,
     freed: bool,
     lent: bool,
+    /// What `Pool::hold` gives out, until the free.
+    token: Option<Keep>,
     /// Attached streams whose work up to the free must finish first.
     uses: Vec<Stream>,
 }
@@ -48,6 +50,13 @@ pub(super) struct Ledger {
     /// One owner for each `attach`.
     pub attached: HashMap<Stream, Vec<Option<Keep>>>,
     pub captures: Captures,
+}
+
+/// The token, unless this was its last clone, which no weak reference can then bring back.
+fn others_keep(token: Keep) -> Option<Keep> {
+    let watch = Watch::new(&token);
+    drop(token);
+    watch.token()
 }
 
 impl Ledger {
@@ -90,6 +99,11 @@ impl Ledger {
         self.entry(address).lent = lent;
         self.changed.push(address);
         Ok(())
+    }
+
+    pub(super) fn token(&mut self, strategy: &impl Strategy, address: usize) -> Result<Keep> {
+        self.enter(strategy, address)?;
+        Ok(self.entry(address).token.get_or_insert_with(|| Arc::new(())).clone())
     }
 
     pub(super) fn hold(&mut self, address: usize, token: &Keep, unrecorded: Option<Stream>) {
@@ -146,6 +160,9 @@ impl Ledger {
         while let (Some(&stream), Some(streams)) = (self.entry(address).uses.last(), streams) {
             self.wait_for(address, stream, streams)?;
             self.entry(address).uses.pop();
+        }
+        if let Some(token) = self.entry(address).token.take().and_then(others_keep) {
+            self.hold(address, &token, None);
         }
         self.entry(address).freed = true;
         self.pending_bytes += self.entry(address).size;
@@ -248,7 +265,8 @@ impl Ledger {
     pub(super) fn settle(&mut self, strategy: &impl Strategy) {
         let mut changed = std::mem::take(&mut self.changed);
         changed.retain(|&address| {
-            let is_idle = |entry: &&Entry| entry.waits == 0 && !entry.lent && entry.uses.is_empty();
+            let is_idle =
+                |entry: &&Entry| entry.waits == 0 && !entry.lent && entry.token.is_none() && entry.uses.is_empty();
             let Some(&Entry { freed, size, .. }) = self.entries.get(&address).filter(is_idle) else { return false };
             let _ = strategy.mark(address, false);
             if freed {

@@ -331,13 +331,8 @@ unsafe impl<S: Strategy> Pool for Shell<S> {
         self.announce(stream, None)
     }
 
-    fn hold(&self, ptr: NonNull<u8>, token: &Keep) -> Result<()> {
-        self.with_ledger(|ledger| {
-            ledger.poll(self.streams())?;
-            ledger.enter(&*self.strategy, ptr.addr().get())?;
-            ledger.hold(ptr.addr().get(), token, None);
-            Ok(())
-        })
+    fn hold(&self, ptr: NonNull<u8>) -> Result<Keep> {
+        self.with_ledger(|ledger| ledger.token(&*self.strategy, ptr.addr().get()))
     }
 
     fn set_lent(&self, ptr: NonNull<u8>, lent: bool) -> Result<()> {

@@ -29,7 +29,11 @@ impl<S: Strategy> Shell<S> {
             (None, None) => self.alloc(size, align),
             (None, Some(scope)) => {
                 let block = self.insist(size, false, || self.strategy.alloc(request))?;
-                self.hold(block, &scope.0).inspect_err(|_| drop(self.strategy.free(block.addr().get())))?;
+                let address = block.addr().get();
+                self.with_ledger(|ledger| {
+                    ledger.enter(&*self.strategy, address).map(|()| ledger.hold(address, &scope.0, None))
+                })
+                .inspect_err(|_| drop(self.strategy.free(address)))?;
                 Ok(block)
             }
         }

@@ -70,6 +70,10 @@ impl Heap {
             self.owners[..HOST as usize].iter_mut().for_each(|owner| owner.home = SHARED);
             holes.extend(others);
         }
+        self.share(holes);
+    }
+
+    pub(super) fn share(&mut self, holes: Vec<NodeId>) {
         for hole in holes {
             self.fit.relane(hole, SHARED, self.fit[hole].tag);
         }

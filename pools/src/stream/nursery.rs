@@ -4,7 +4,8 @@
 //! another place on each round of a program. So they come from a few ranges that are set aside until memory is short.
 
 use super::heap::Heap;
-use super::lanes::{FIXED_LANES, NURSERY, SHARED};
+use super::lanes::{FIXED_LANES, NURSERY};
+use super::order::HOST;
 use super::place::{Placed, Want};
 use crate::fit::{LaneId, NodeId};
 use umpool_providers::{ErrorKind, Result};
@@ -16,9 +17,11 @@ const MAX_RANGES: usize = 16;
 
 impl Heap {
     pub(super) fn place_slab(&mut self, owner: LaneId, want: Want) -> Result<Placed> {
-        // A scope's memory must return to the scope.
+        // A scope's memory must return to the scope. It cannot stitch, so its large holes are kept whole.
         if owner >= FIXED_LANES {
-            return self.place(owner, want);
+            let small = self.fit.search(owner, want.size, want.align).filter(|&(hole, _)| self.fit[hole].size <= RANGE);
+            let placed = self.place(if small.is_some() { owner } else { HOST }, want);
+            return placed.or_else(|_| self.place(owner, want));
         }
         loop {
             let has_room = self.nurseries.len() < MAX_RANGES.min(1 + self.source.held() / SHARE / RANGE);
@@ -49,8 +52,6 @@ impl Heap {
     pub(super) fn close_nurseries(&mut self) {
         self.nurseries.clear();
         self.remove_empty_slabs();
-        for hole in self.fit.holes(NURSERY, 0).collect::<Vec<_>>() {
-            self.fit.relane(hole, SHARED, self.fit[hole].tag);
-        }
+        self.share(self.fit.holes(NURSERY, 0).collect());
     }
 }

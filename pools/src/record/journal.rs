@@ -1,0 +1,145 @@
+//! Turns events into rows of a file: all of them, or the latest when the pool runs out.
+
+use rustc_hash::FxHashMap;
+use std::collections::VecDeque;
+use std::fs::{File, TryLockError};
+use std::io::{self, Seek, Write};
+use std::path::PathBuf;
+use umpool_providers::{Error, Result, Stream};
+
+const HEADER: &[u8] = b"Thread,Time,Action,Pointer,Size,Stream\n";
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Action {
+    Allocate,
+    Free,
+    Failure,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Entry {
+    pub time_us: u64,
+    pub address: usize,
+    pub size: usize,
+    pub stream: Stream,
+    pub thread: u32,
+    pub action: Action,
+}
+
+/// Appends at least `width` digits. `write!` would cost several times what the pool does.
+#[inline(always)]
+fn digits<const BASE: u64>(text: &mut Vec<u8>, mut number: u64, width: usize, then: &[u8]) {
+    let (mut buffer, mut start) = ([b'0'; 20], 20);
+    while number > 0 {
+        start -= 1;
+        buffer[start] = b"0123456789abcdef"[(number % BASE) as usize];
+        number /= BASE;
+    }
+    text.extend_from_slice(&buffer[start.min(20 - width)..]);
+    text.extend_from_slice(then);
+}
+
+impl Entry {
+    fn append_to(self, text: &mut Vec<u8>) {
+        let seconds = self.time_us / 1_000_000;
+        digits::<10>(text, self.thread.into(), 1, b",");
+        digits::<10>(text, seconds / 3600, 2, b":");
+        digits::<10>(text, seconds / 60 % 60, 2, b":");
+        digits::<10>(text, seconds % 60, 2, b".");
+        let action: &[u8] = match self.action {
+            Action::Allocate => b",allocate,0x",
+            Action::Free => b",free,0x",
+            Action::Failure => b",allocate failure,0x",
+        };
+        digits::<10>(text, self.time_us % 1_000_000, 6, action);
+        digits::<16>(text, self.address as u64, 1, b",");
+        digits::<10>(text, self.size as u64, 1, b",0x");
+        digits::<16>(text, self.stream.as_raw().addr() as u64, 1, b"\n");
+    }
+}
+
+pub(super) struct Journal {
+    path: PathBuf,
+    file: File,
+    text: Vec<u8>,
+    /// The allocation of each live block.
+    live: FxHashMap<usize, Entry>,
+    time_us: u64,
+    /// How many events a flight recorder keeps, or 0.
+    capacity: usize,
+    latest: VecDeque<Entry>,
+}
+
+impl Journal {
+    pub(super) fn open(path: PathBuf, capacity: usize) -> Result<Self> {
+        let refuse = |why: &dyn std::fmt::Display| Error::input(format!("cannot record to {}: {why}", path.display()));
+        let file = File::options().append(true).create(true).open(&path).map_err(|error| refuse(&error))?;
+        if file.metadata().is_ok_and(|about| about.is_file()) {
+            if let Err(TryLockError::WouldBlock) = file.try_lock() {
+                return Err(refuse(&"another pool is recording to it; put {pid} or {device} in the name"));
+            } else if capacity == 0 {
+                file.set_len(0).map_err(|error| refuse(&error))?;
+            }
+        }
+        let text = if capacity == 0 { HEADER.to_vec() } else { Vec::new() };
+        Ok(Self { path, file, text, live: FxHashMap::default(), time_us: 0, capacity, latest: VecDeque::new() })
+    }
+
+    /// After a failure, gives the warning to log.
+    pub(super) fn write(&mut self, entries: impl Iterator<Item = Entry>) -> Result<(), String> {
+        for mut entry in entries {
+            match entry.action {
+                Action::Allocate => drop(self.live.insert(entry.address, entry)),
+                // A free that matches nothing was refused by the pool.
+                Action::Free => match self.live.remove(&entry.address) {
+                    Some(allocation) => entry.size = allocation.size,
+                    None => continue,
+                },
+                Action::Failure => {}
+            }
+            // Threads read the clock just before they join the queue.
+            self.time_us = self.time_us.max(entry.time_us);
+            entry.time_us = self.time_us;
+            if self.capacity == 0 { entry.append_to(&mut self.text) } else { self.remember(entry) }
+        }
+        let stopped = |error, path: &PathBuf| format!("the trace {} has stopped: {error}", path.display());
+        self.write_text().map_err(|error| stopped(error, &self.path))
+    }
+
+    fn remember(&mut self, entry: Entry) {
+        if self.latest.len() == self.capacity {
+            self.latest.pop_front();
+        }
+        self.latest.push_back(entry);
+        if entry.action != Action::Failure {
+            return;
+        }
+        // Undoing the latest events leaves the blocks that were live before them.
+        let mut earlier = self.live.clone();
+        for &entry in self.latest.iter().rev() {
+            match entry.action {
+                Action::Free => earlier.insert(entry.address, Entry { action: Action::Allocate, ..entry }),
+                _ => earlier.remove(&entry.address),
+            };
+        }
+        let mut earlier: Vec<_> = earlier.into_values().collect();
+        earlier.sort_unstable_by_key(|entry| (entry.time_us, entry.address));
+        self.text = HEADER.to_vec();
+        let time_us = self.latest[0].time_us;
+        let all = earlier.into_iter().map(|entry| Entry { time_us, ..entry }).chain(self.latest.iter().copied());
+        all.for_each(|entry| entry.append_to(&mut self.text));
+    }
+
+    fn write_text(&mut self) -> io::Result<()> {
+        if self.text.is_empty() {
+            return Ok(());
+        } else if self.capacity > 0 {
+            // A pipe cannot be emptied, and simply gets each record in turn.
+            let _ = self.file.set_len(0);
+        }
+        let whole_rows = self.file.seek(io::SeekFrom::End(0));
+        let written = self.file.write_all(&self.text);
+        self.text.clear();
+        written.inspect_err(|_| drop(whole_rows.and_then(|len| self.file.set_len(len))))
+    }
+}

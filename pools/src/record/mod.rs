@@ -1,0 +1,151 @@
+//! Recording a pool's allocations in the layout of RMM's log.
+
+mod journal;
+mod queue;
+
+use crate::{Block, OutOfMemoryHandler, Pool, Scope, Stats};
+use journal::Action;
+use queue::Queue;
+use std::path::PathBuf;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use umpool_providers::{Error, ErrorKind, Keep, Provider, Result, Stream};
+
+/// Puts a trace on a pool, for `umpool replay`, `report` and `tune`, or for RMM's tools.
+///
+/// The file is written every 10 ms, so a crash loses no more than that. If it cannot be written, as on a full disk,
+/// the trace stops with a warning and the pool goes on. A forked child records nothing.
+///
+/// ```
+/// # use umpool_pools::{PoolKind, PoolParams, Recorder};
+/// # use umpool_providers::{ProviderKind, ProviderParams};
+/// # let path = std::env::temp_dir().join(format!("umpool-example-{}.csv", std::process::id()));
+/// let pool = PoolParams::new(PoolKind::Stream).build(ProviderParams::new(ProviderKind::Sim).build()?)?;
+/// let pool = Recorder::new(&path).record(pool)?;
+/// pool.alloc(4096, 0)?;
+/// drop(pool);
+/// assert!(std::fs::read_to_string(&path)?.contains(",allocate,"));
+/// # std::fs::remove_file(path)?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Recorder {
+    path: PathBuf,
+    flight_recorder: u32,
+}
+
+impl Recorder {
+    /// Records to this file, replacing what it holds. `{pid}` and `{device}` in the path stand for those numbers.
+    pub fn new(path: impl Into<PathBuf>) -> Self {
+        Self { path: path.into(), flight_recorder: 0 }
+    }
+
+    /// Keeps only this many of the latest events, in memory, and writes them with the live blocks each time the pool
+    /// runs out. 0, the default, writes every event.
+    #[must_use]
+    pub fn flight_recorder(self, events: u32) -> Self {
+        Self { flight_recorder: events, ..self }
+    }
+
+    /// The same pool, with calls through the result recorded.
+    pub fn record(&self, pool: Arc<dyn Pool>) -> Result<Arc<dyn Pool>> {
+        let device = pool.provider().info().device.unwrap_or(0).to_string();
+        let fill = |text: &str| text.replace("{pid}", &std::process::id().to_string()).replace("{device}", &device);
+        let path = self.path.to_str().map_or_else(|| self.path.clone(), |text| fill(text).into());
+        let queue = Queue::start(journal::Journal::open(path, self.flight_recorder as usize)?)?;
+        let recorded: Arc<dyn Pool> = Arc::new(Recorded { pool, queue });
+        crate::register(&recorded);
+        Ok(recorded)
+    }
+}
+
+/// An allocation is noted after it is made and a free before, so no address is ever live twice in the trace.
+struct Recorded {
+    pool: Arc<dyn Pool>,
+    queue: Arc<Queue>,
+}
+
+impl Recorded {
+    fn allocated(&self, result: Result<NonNull<u8>>, size: usize, stream: Stream) -> Result<NonNull<u8>> {
+        match &result {
+            Ok(block) => self.queue.push(Action::Allocate, block.addr().get(), size, stream),
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                self.queue.push(Action::Failure, 0, size, stream);
+                self.queue.flush();
+            }
+            Err(_) => {}
+        }
+        result
+    }
+
+    fn freeing(&self, ptr: NonNull<u8>, stream: Stream, free: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.queue.push(Action::Free, ptr.addr().get(), 0, stream);
+        let still_live = |_: &Error| drop(self.pool.usable_size(ptr).map(|size| self.allocated(Ok(ptr), size, stream)));
+        free().inspect_err(still_live)
+    }
+}
+
+impl Drop for Recorded {
+    fn drop(&mut self) {
+        self.queue.stop();
+    }
+}
+
+macro_rules! forward {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty;)+) => {$(
+        fn $name(&self, $($argument: $type),*) -> $result {
+            self.pool.$name($($argument),*)
+        }
+    )+};
+    ($(unsafe fn $name:ident($($argument:ident: $type:ty),*);)+) => {$(
+        unsafe fn $name(&self, $($argument: $type),*) -> Result<()> {
+            // SAFETY: the caller's promise is the same.
+            unsafe { self.pool.$name($($argument),*) }
+        }
+    )+};
+}
+
+// SAFETY: every block is the inner pool's.
+unsafe impl Pool for Recorded {
+    fn alloc(&self, size: usize, align: usize) -> Result<NonNull<u8>> {
+        self.allocated(self.pool.alloc(size, align), size, Stream::DEFAULT)
+    }
+
+    unsafe fn free(&self, ptr: NonNull<u8>) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        self.freeing(ptr, Stream::DEFAULT, || unsafe { self.pool.free(ptr) })
+    }
+
+    unsafe fn alloc_async(&self, size: usize, align: usize, stream: Stream) -> Result<NonNull<u8>> {
+        // SAFETY: the caller's promise is the same.
+        self.allocated(unsafe { self.pool.alloc_async(size, align, stream) }, size, stream)
+    }
+
+    unsafe fn free_async(&self, ptr: NonNull<u8>, stream: Stream) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        self.freeing(ptr, stream, || unsafe { self.pool.free_async(ptr, stream) })
+    }
+
+    forward! {
+        fn kind() -> &'static str;
+        fn provider() -> &Arc<dyn Provider>;
+        fn block_at(address: usize) -> Option<Block>;
+        fn stats() -> Stats;
+        fn live_blocks() -> Vec<Block>;
+        fn usable_size(ptr: NonNull<u8>) -> Result<usize>;
+        fn trim(keep_bytes: usize) -> Result<()>;
+        fn set_limit(limit_bytes: Option<usize>) -> Result<()>;
+        fn reset_peaks() -> ();
+        fn on_out_of_memory(handler: OutOfMemoryHandler) -> Result<()>;
+        fn detach(stream: Stream) -> Result<()>;
+        fn end_capture(stream: Stream) -> Result<()>;
+        fn hold(ptr: NonNull<u8>) -> Result<Keep>;
+        fn set_lent(ptr: NonNull<u8>, lent: bool) -> Result<()>;
+    }
+
+    forward! {
+        unsafe fn record_use(ptr: NonNull<u8>, stream: Stream);
+        unsafe fn attach(stream: Stream, owner: Option<Keep>);
+        unsafe fn begin_capture(stream: Stream, scope: &Scope);
+    }
+}

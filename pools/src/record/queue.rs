@@ -1,0 +1,105 @@
+//! Carries events from the allocating threads to a writer thread, in one order.
+
+use super::journal::{Action, Entry, Journal};
+use crate::sync::{Lock, fork};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock, Mutex, OnceLock, Weak};
+use std::thread::Thread;
+use std::time::{Duration, Instant};
+use umpool_providers::{Result, Stream, lock, sys};
+
+const INTERVAL: Duration = Duration::from_millis(10);
+/// With this many events waiting, the writer is woken early.
+const BATCH: usize = 8 << 10;
+/// With this many, the caller does the writing, so that a slow disk cannot fill the memory.
+const BACKLOG: usize = 256 << 10;
+
+/// Pools are often never dropped, so what is waiting is also written at exit.
+static QUEUES: LazyLock<Lock<Vec<Weak<Queue>>>> = LazyLock::new(|| {
+    extern "C" fn flush_all() {
+        let queues = QUEUES.lock().clone();
+        queues.iter().filter_map(Weak::upgrade).for_each(|queue| queue.flush());
+    }
+    sys::at_exit(flush_all);
+    Lock::new(Vec::new())
+});
+
+pub(super) struct Queue {
+    waiting: Lock<Vec<Entry>>,
+    started: Instant,
+    generation: u32,
+    is_stopped: AtomicBool,
+    writer: OnceLock<Thread>,
+    /// With the vector that `waiting` is swapped for. Locked before `waiting`, and never in a forked child.
+    journal: Mutex<Option<(Journal, Vec<Entry>)>>,
+}
+
+impl Queue {
+    pub(super) fn start(journal: Journal) -> Result<Arc<Self>> {
+        let queue = Arc::new(Self {
+            waiting: Lock::new(Vec::new()),
+            started: Instant::now(),
+            generation: fork::generation(),
+            is_stopped: AtomicBool::new(false),
+            writer: OnceLock::new(),
+            journal: Mutex::new(Some((journal, Vec::new()))),
+        });
+        let shared = queue.clone();
+        let writer = sys::spawn("umpool-trace", move || {
+            while shared.is_on() {
+                shared.flush();
+                std::thread::park_timeout(INTERVAL);
+            }
+        })?;
+        queue.writer.get_or_init(|| writer);
+        let mut queues = QUEUES.lock();
+        queues.retain(|known| known.strong_count() > 0);
+        queues.push(Arc::downgrade(&queue));
+        Ok(queue)
+    }
+
+    fn is_on(&self) -> bool {
+        !self.is_stopped.load(Relaxed) && fork::generation() == self.generation
+    }
+
+    pub(super) fn push(&self, action: Action, address: usize, size: usize, stream: Stream) {
+        thread_local!(static THREAD: u32 = sys::thread_id());
+        if !self.is_on() {
+            return;
+        }
+        let (thread, time_us) = (THREAD.with(u32::clone), self.started.elapsed().as_micros() as u64);
+        let mut waiting = self.waiting.lock();
+        waiting.push(Entry { time_us, address, size, stream, thread, action });
+        let count = waiting.len();
+        drop(waiting);
+        match count {
+            BATCH => self.writer.get().into_iter().for_each(Thread::unpark),
+            BACKLOG.. => self.flush(),
+            _ => {}
+        }
+    }
+
+    pub(super) fn flush(&self) {
+        if !self.is_on() {
+            return;
+        }
+        let mut open = lock(&self.journal);
+        let Some((journal, batch)) = &mut *open else { return };
+        std::mem::swap(batch, &mut self.waiting.lock());
+        if let Err(warning) = journal.write(batch.drain(..)) {
+            self.is_stopped.store(true, Relaxed);
+            *open = None;
+            drop(open);
+            log::warn!("{warning}");
+        }
+    }
+
+    /// Writes what is waiting, and closes the file.
+    pub(super) fn stop(&self) {
+        self.flush();
+        if self.is_on() {
+            self.is_stopped.store(true, Relaxed);
+            *lock(&self.journal) = None;
+        }
+    }
+}
