@@ -20,6 +20,8 @@ mod opencl;
 mod order_model;
 mod process;
 mod providers;
+mod recording;
+mod snapshots;
 mod stitching;
 mod streams;
 mod support;

@@ -3,6 +3,7 @@
 //! Its addresses fault when touched, so it replays an 80 GiB trace on a laptop and catches a pool that writes to its
 //! blocks. It also notes each call that a real driver would punish; see [`Sim::violations`].
 
+mod addresses;
 mod pages;
 mod streams;
 
@@ -57,7 +58,10 @@ struct State {
     violations: Vec<String>,
     /// Chunks and mapped pages: address to physical range.
     mappings: BTreeMap<usize, Range<u64>>,
-    /// Chunks and reservations: address to size.
+    /// Address to size.
+    chunks: HashMap<usize, usize>,
+    addresses: addresses::Addresses,
+    /// Address to size.
     reservations: HashMap<usize, usize>,
     /// Live pages: physical start to number of mappings.
     pages: HashMap<u64, usize>,
@@ -157,6 +161,15 @@ impl Sim {
         Some(ranges)
     }
 
+    /// The physical bytes of every chunk and mapped page, in order.
+    #[doc(hidden)]
+    pub fn pieces(&self) -> Vec<Range<u64>> {
+        let mut pieces: Vec<_> = lock(&self.state).mappings.values().cloned().collect();
+        pieces.sort_unstable_by_key(|piece| piece.start);
+        pieces.dedup();
+        pieces
+    }
+
     fn enter(&self, call: &'static str) -> Result<MutexGuard<'_, State>> {
         let mut state = lock(&self.state);
         state.enter(call)?;
@@ -174,25 +187,23 @@ unsafe impl Provider for Sim {
         self.info.check_request(size, align)?;
         let mut state = self.enter("simAlloc")?;
         let backing = state.take_physical("simAlloc", size, self.info.capacity)?;
-        // As in CUDA's driver, a large chunk starts on a device page.
-        let align = if size >= 1 << 20 { sys::HUGE_PAGE } else { align };
-        let chunk = sys::reserve(size, align).inspect_err(|_| state.usage.used_bytes -= size)?;
-        state.reservations.insert(chunk.addr().get(), size);
+        let chunk = state.addresses.take(size).inspect_err(|_| state.usage.used_bytes -= size)?;
+        state.chunks.insert(chunk.addr().get(), size);
         state.mappings.insert(chunk.addr().get(), backing);
         Ok(chunk)
     }
 
     unsafe fn free(&self, ptr: NonNull<u8>, size: usize) -> Result<()> {
         let (mut state, at) = (self.enter("simFree")?, ptr.addr().get());
-        if state.reservations.get(&at) != Some(&size) {
+        if state.chunks.get(&at) != Some(&size) {
             return Err(state.violation(format!("free of {size} bytes at {at:#x} matches no chunk")));
         }
         state.require_unused(at..at + size)?;
-        state.reservations.remove(&at);
+        state.chunks.remove(&at);
         state.mappings.remove(&at);
         state.usage.used_bytes -= size;
-        // SAFETY: the table says that this is a whole chunk.
-        unsafe { sys::unmap(ptr, size) }
+        state.addresses.give(at, size);
+        Ok(())
     }
 
     unsafe fn fill(&self, _ptr: NonNull<u8>, _byte: u8, _len: usize) -> Result<()> {

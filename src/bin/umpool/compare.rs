@@ -78,7 +78,12 @@ pub fn config_or_default(path: Option<&Path>) -> Result<Config> {
     every_kind(if gpu.is_some() { ProviderKind::Cuda } else { ProviderKind::Sim })
 }
 
-fn measure(trace: &Trace, pool: &dyn Pool, verify: bool, outcome: &mut Outcome<'_>) -> Result<()> {
+/// The file that a pool records to.
+fn trace_file(config: &Config, pool: &str) -> Option<PathBuf> {
+    Some(serde_json::to_value(config).ok()?["pools"][pool]["trace"].as_str()?.into())
+}
+
+fn measure(trace: &Trace, pool: &dyn Pool, verify: bool, warm_passes: usize, outcome: &mut Outcome<'_>) -> Result<()> {
     let bar = output::progress(format_args!("{} on {}", trace.name, outcome.pool), trace.events.len() as u64);
     let (mut replay, advance) = (Replay::new(trace, pool)?, |events| bar.inc(events));
     let first = match verify {
@@ -89,7 +94,7 @@ fn measure(trace: &Trace, pool: &dyn Pool, verify: bool, outcome: &mut Outcome<'
     (outcome.peak_held_bytes, outcome.provider_calls) = (stats.peak_held_bytes, stats.provider_calls);
     let (mut last, mut total) = (first.clone()?, first?);
     (outcome.first_pass_ms, outcome.verified) = (last.as_secs_f64() * 1e3, verify);
-    for pass in 0..WARM_PASSES {
+    for pass in 0..warm_passes {
         if total > WARM_TIME && (pass > 0 || !verify) {
             break;
         }
@@ -130,7 +135,10 @@ pub fn run(options: &Options) -> Result<()> {
     let names = chosen_pools(&config, options.pool.as_deref());
     let mut outcomes = Vec::new();
     for (trace, name) in traces.iter().flat_map(|trace| names.iter().map(move |&name| (trace, name))) {
-        let pool = config.open_pool(name)?;
+        let records = trace_file(&config, name);
+        records.iter().try_for_each(|file| output::protect(options.traces.iter().chain(&options.config), file))?;
+        // A recording holds the trace once.
+        let (pool, warm_passes) = (config.open_pool(name)?, if records.is_some() { 0 } else { WARM_PASSES });
         let mut outcome = Outcome {
             trace: &trace.name,
             pool: name,
@@ -141,7 +149,8 @@ pub fn run(options: &Options) -> Result<()> {
             skipped: trace.skipped.clone(),
             ..Outcome::default()
         };
-        outcome.error = measure(trace, &*pool, options.verify, &mut outcome).err().map(|error| error.to_string());
+        outcome.error =
+            measure(trace, &*pool, options.verify, warm_passes, &mut outcome).err().map(|error| error.to_string());
         outcomes.push(outcome);
     }
     if options.json {

@@ -5,7 +5,10 @@ mod compare;
 mod inspect;
 mod output;
 mod replay;
+mod report;
+mod simulate;
 mod trace;
+mod tune;
 mod verify;
 mod workloads;
 
@@ -40,6 +43,10 @@ enum Command {
     },
     /// Run allocation traces through pools, and compare their memory and time
     Replay(compare::Options),
+    /// Write a page that shows where a trace's memory goes; it needs no GPU
+    Report(report::Options),
+    /// Search pool settings for some traces, and write the best as a config file; it needs no GPU
+    Tune(tune::Options),
     /// Time small-block and large-block workloads on pools, beside their raw providers
     Bench(bench::Options),
     /// Print a completion script for a shell
@@ -52,6 +59,8 @@ fn run(command: Command) -> Result<()> {
         Command::Check { config, json } => inspect::check(&config, json),
         Command::Preset { name } => output::print(umpool::Config::preset(&name)?.trim_end()),
         Command::Replay(options) => compare::run(&options),
+        Command::Report(options) => report::run(&options),
+        Command::Tune(options) => tune::run(&options),
         Command::Bench(options) => bench::run(&options),
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -4,6 +4,8 @@ use comfy_table::{CellAlignment, Table, presets};
 use indicatif::{ProgressBar, ProgressStyle};
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use umpool::{Error, ErrorKind, Result};
 
 /// Spells out control characters, so that text from a file cannot steer the terminal.
@@ -63,4 +65,18 @@ pub fn failures(all: impl Iterator<Item = String>) -> Result<()> {
         later
     });
     last.map_or(Ok(()), |failure| Err(Error::new(ErrorKind::Native, failure)))
+}
+
+/// Refuses to write over one of a command's own inputs.
+pub fn protect<'a>(inputs: impl IntoIterator<Item = &'a PathBuf>, output: &Path) -> Result<()> {
+    let identity =
+        |path: &Path| path.metadata().ok().filter(|file| file.is_file()).map(|file| (file.dev(), file.ino()));
+    match identity(output).is_some_and(|output| inputs.into_iter().any(|input| identity(input) == Some(output))) {
+        true => Err(Error::input(format!("{} is an input, and would be overwritten", output.display()))),
+        false => Ok(()),
+    }
+}
+
+pub fn save(path: &Path, text: String) -> Result<()> {
+    std::fs::write(path, text).map_err(|error| Error::new(ErrorKind::Native, format!("{}: {error}", path.display())))
 }

@@ -82,3 +82,13 @@ pub fn comb(pool: &Arc<dyn Pool>, count: usize, size: usize, stream: Stream) -> 
 pub fn opencl_device() -> u32 {
     std::env::var("UMPOOL_TEST_OPENCL_DEVICE").map_or(0, |index| index.parse().unwrap())
 }
+
+/// Whether something that another thread or process does comes about. The deadline only ends a failing test.
+pub fn eventually(mut holds: impl FnMut() -> bool) -> bool {
+    (0..6000).any(|_| {
+        holds() || {
+            std::thread::sleep(std::time::Duration::from_millis(10));
+            false
+        }
+    })
+}

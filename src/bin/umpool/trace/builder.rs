@@ -3,7 +3,7 @@
 use super::{Event, Trace};
 use std::collections::HashMap;
 
-const MAX_EVENTS: usize = 30_000_000;
+pub(super) const MAX_EVENTS: usize = 30_000_000;
 const MAX_STREAMS: usize = 4096;
 const MAX_BLOCK: u64 = 1 << 47;
 

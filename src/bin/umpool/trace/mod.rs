@@ -1,7 +1,9 @@
 //! Traces, whatever their format: allocations and frees in order.
 
 mod builder;
+mod pickle;
 mod rmm;
+mod snapshot;
 
 use std::collections::BTreeMap;
 use std::io::{self, BufRead, BufReader, Read};
@@ -10,6 +12,7 @@ use umpool::{Error, Result};
 
 /// The limit on a file, both as it is and decompressed.
 const MAX_BYTES: u64 = 2 << 30;
+const LARGEST: usize = 15;
 const EMBEDDED: (&str, &[u8]) =
     ("bert_serve_4streams", include_bytes!("../../../../traces/bert_serve_4streams.csv.gz"));
 
@@ -37,6 +40,29 @@ pub struct Trace {
     pub peak_event: usize,
     /// What was left out or mended, and how often.
     pub skipped: BTreeMap<&'static str, u64>,
+    /// What the recorded program's own allocator held, from each of these events on. Only a snapshot says.
+    pub recorded_held: Vec<(usize, usize)>,
+    /// For `largest_at_peak`, the frames that allocated the block, innermost first.
+    pub call_sites: BTreeMap<usize, Vec<String>>,
+}
+
+impl Trace {
+    /// The events that allocated the blocks that are live at the peak.
+    pub fn live_at_peak(&self) -> impl Iterator<Item = usize> {
+        let mut live = vec![None; self.slots];
+        for (index, event) in self.events.iter().enumerate().take(self.peak_event + 1) {
+            live[event.slot as usize] = event.is_alloc.then_some(index);
+        }
+        live.into_iter().flatten()
+    }
+
+    /// The same for the largest few, largest first.
+    pub fn largest_at_peak(&self) -> Vec<usize> {
+        let mut events: Vec<_> = self.live_at_peak().collect();
+        events.sort_unstable_by_key(|&event| (std::cmp::Reverse(self.events[event].size), event));
+        events.truncate(LARGEST);
+        events
+    }
 }
 
 /// Fails once more than a set number of bytes have been read.
@@ -61,7 +87,14 @@ pub fn read(file: &str, name: &str, input: impl Read) -> Result<Vec<Trace>> {
         [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(raw)),
         _ => Box::new(raw),
     };
-    Ok(vec![rmm::read(file, name, Capped(plain, MAX_BYTES))?])
+    let mut plain = BufReader::new(Capped(plain, MAX_BYTES));
+    // No text starts with this byte, and every pickle since protocol 2 does.
+    if !plain.fill_buf().map_err(|error| unreadable(file, error))?.starts_with(&[0x80]) {
+        return Ok(vec![rmm::read(file, name, plain)?]);
+    }
+    let mut bytes = Vec::new();
+    plain.read_to_end(&mut bytes).map_err(|error| unreadable(file, error))?;
+    snapshot::read(file, name, &bytes)
 }
 
 fn open(path: &Path) -> Result<Vec<Trace>> {
