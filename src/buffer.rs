@@ -1,6 +1,6 @@
 //! Safe ownership of a block.
 
-use crate::{Access, Error, MemoryKind, Pool, Result, Stream};
+use crate::{Access, Error, IpcHandle, MemoryKind, Pool, Result, Stream};
 use bytemuck::Pod;
 use std::ops::{Deref, DerefMut};
 use std::{fmt, ptr::NonNull, sync::Arc};
@@ -114,6 +114,11 @@ impl<T: Pod> Buffer<T> {
         values.resize(self.len, T::zeroed());
         self.read(0, &mut values)?;
         Ok(values)
+    }
+
+    /// A handle with which another process can open these values. It goes stale when the buffer is dropped.
+    pub fn export(&self) -> Result<IpcHandle> {
+        IpcHandle::of_range(&self.pool, self.ptr.cast(), self.len * size_of::<T>())
     }
 
     /// Lends the values to the host as a slice. This works for private OS memory and for SVM.

@@ -22,6 +22,7 @@ mod config;
 #[cfg(feature = "cuda")]
 pub mod cudarc_0_19;
 mod global;
+mod ipc;
 #[cfg(feature = "opencl")]
 pub mod opencl3_0_12;
 mod platform;
@@ -31,14 +32,15 @@ pub use allocator::PoolAllocator;
 pub use buffer::{Buffer, Mapped};
 pub use config::{Config, Settings, register_pool_kind, register_provider_kind};
 pub use global::GlobalPool;
+pub use ipc::{IpcBlock, IpcHandle};
 pub use platform::{Context, Platform};
 pub use pool_set::PoolSet;
 pub use umpool_pools::{Block, BucketStats, Limit, OutOfMemoryHandler, Pool, PoolKind, PoolParams, Scope, SharedLimit};
-pub use umpool_pools::{Recorder, Stats, free, lookup, register};
+pub use umpool_pools::{PointerProperties, Recorder, Stats, free, lookup, nest, register};
 pub use umpool_providers::{Access, Advice, Bytes, Device, DriverContext, Error, ErrorKind, Event, HugePages, Keep};
-pub use umpool_providers::{Location, MemoryKind, NumaPolicy, OutOfMemory, OwnedStream, Page, Pages, Provider};
+pub use umpool_providers::{Location, MemoryKind, NumaBy, NumaPolicy, OutOfMemory, OwnedStream, Page, Pages, Provider};
 pub use umpool_providers::{
-    ProviderInfo, ProviderKind, ProviderParams, Result, Stream, Streams, Value, parse_size, sim,
+    ProviderInfo, ProviderKind, ProviderParams, Region, Result, Stream, Streams, Value, parse_size, sim,
 };
 
 #[doc(hidden)]

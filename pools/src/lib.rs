@@ -7,6 +7,7 @@ mod fit;
 mod jemalloc;
 mod limit;
 mod meta;
+mod nest;
 mod page_map;
 mod params;
 mod pool;
@@ -23,10 +24,11 @@ mod sync;
 
 pub use disjoint::SharedLimit;
 pub use limit::Limit;
+pub use nest::nest;
 pub use params::{PoolKind, PoolParams};
 pub use pool::{Block, OutOfMemoryHandler, Pool};
 pub use record::Recorder;
-pub use registry::{free, lookup, register};
+pub use registry::{PointerProperties, free, lookup, register};
 pub use scope::Scope;
 pub use stats::{BucketStats, Stats};
 

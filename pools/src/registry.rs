@@ -4,7 +4,7 @@ use crate::sync::Lock;
 use crate::{Block, Pool};
 use std::ptr::NonNull;
 use std::sync::{Arc, LazyLock, Weak};
-use umpool_providers::{Error, Result};
+use umpool_providers::{Error, MemoryKind, ProviderInfo, Result};
 
 type Pools = Arc<[Weak<dyn Pool>]>;
 
@@ -18,11 +18,28 @@ pub fn register(pool: &Arc<dyn Pool>) {
     *pools = others.cloned().chain([new.clone()]).collect();
 }
 
-/// The pool and live block that hold `address`. Where pools nest, it is the inner one.
-pub fn lookup(address: usize) -> Option<(Arc<dyn Pool>, Block)> {
+/// What is known of an address in a live block.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct PointerProperties {
+    /// The block's pool, whose `provider()` is the block's too.
+    pub pool: Arc<dyn Pool>,
+    /// The block's base address and usable size.
+    pub block: Block,
+    /// Where the block lives.
+    pub memory: MemoryKind,
+    /// The device's index, if there is a device.
+    pub device: Option<u32>,
+}
+
+/// Finds the live block that holds `address`, in any pool. Where pools nest, it is the inner one.
+pub fn lookup(address: usize) -> Option<PointerProperties> {
     let pools = POOLS.lock().clone();
     // An inner pool is made after the pool that it lives in.
-    pools.iter().rev().filter_map(Weak::upgrade).find_map(|pool| pool.block_at(address).map(|block| (pool, block)))
+    pools.iter().rev().filter_map(Weak::upgrade).find_map(|pool| {
+        let (block, &ProviderInfo { memory, device, .. }) = (pool.block_at(address)?, pool.provider().info());
+        Some(PointerProperties { pool, block, memory, device })
+    })
 }
 
 /// Frees a block of any pool. It asks each pool in turn, so [`Pool::free`] is quicker.
@@ -30,7 +47,7 @@ pub fn lookup(address: usize) -> Option<(Arc<dyn Pool>, Block)> {
 /// # Safety
 /// As for [`Pool::free`].
 pub unsafe fn free(ptr: NonNull<u8>) -> Result<()> {
-    let (pool, _) = lookup(ptr.addr().get()).ok_or_else(|| Error::pointer(ptr.addr().get(), "is in no live block"))?;
+    let found = lookup(ptr.addr().get()).ok_or_else(|| Error::pointer(ptr.addr().get(), "is in no live block"))?;
     // SAFETY: the caller's promise.
-    unsafe { pool.free(ptr) }
+    unsafe { found.pool.free(ptr) }
 }

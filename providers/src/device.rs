@@ -28,6 +28,7 @@ impl Device {
         match kind {
             ProviderKind::Os => only("system memory", sys::total_memory(), MemoryKind::System),
             ProviderKind::Sim => only("simulated device", crate::params::Values::default().size, MemoryKind::Device),
+            ProviderKind::File | ProviderKind::Fixed => Ok(Vec::new()),
             #[cfg(feature = "cuda")]
             ProviderKind::Cuda => crate::cuda::devices(),
             #[cfg(feature = "opencl")]

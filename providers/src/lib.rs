@@ -8,14 +8,18 @@ mod device;
 mod error;
 #[doc(hidden)]
 pub mod faults;
+mod fixed;
 #[cfg(feature = "opencl")]
 mod opencl;
 mod os;
 mod pages;
 mod params;
 mod provider;
+mod ranges;
 #[doc(hidden)]
 pub mod settings;
+#[doc(hidden)]
+pub mod sharing;
 pub mod sim;
 mod size;
 mod streams;
@@ -24,8 +28,9 @@ pub mod sys;
 
 pub use device::{Device, DriverContext};
 pub use error::{Error, ErrorKind, OutOfMemory, Result};
+pub use fixed::Region;
 pub use pages::{Page, Pages};
-pub use params::{HugePages, NumaPolicy, ProviderKind, ProviderParams};
+pub use params::{HugePages, NumaBy, NumaPolicy, ProviderKind, ProviderParams};
 pub use provider::{Access, Advice, Location, MemoryKind, Provider, ProviderInfo};
 pub use settings::Value;
 pub use size::{Bytes, parse_size};

@@ -1,7 +1,7 @@
 //! `ProviderParams`, the one road to a built-in provider.
 
 use crate::settings::{Plain, Size};
-use crate::{DriverContext, Error, MemoryKind, Provider, Result, os, sim};
+use crate::{DriverContext, Error, MemoryKind, Provider, Region, Result, os, sim};
 use std::sync::Arc;
 
 crate::choices! {
@@ -15,6 +15,10 @@ crate::choices! {
         OpenCl = "opencl",
         /// A simulated device.
         Sim = "sim",
+        /// A file that grows.
+        File = "file",
+        /// One region of a fixed size: the caller's buffer, a block of another pool, or new memory from the OS.
+        Fixed = "fixed",
     }
 }
 
@@ -44,6 +48,20 @@ crate::choices! {
     }
 }
 
+crate::choices! {
+    /// How NUMA nodes are chosen, from what the system reports of them. Nodes that tie are all chosen.
+    pub enum NumaBy {
+        /// They are the ones in `numa_nodes`.
+        List = "list",
+        /// The most memory.
+        Capacity = "capacity",
+        /// The highest read bandwidth.
+        Bandwidth = "bandwidth",
+        /// The lowest read latency.
+        Latency = "latency",
+    }
+}
+
 /// Describes a provider. A setting that does not apply to the kind is an error.
 ///
 /// ```
@@ -57,6 +75,7 @@ pub struct ProviderParams {
     kind: ProviderKind,
     pub(crate) values: Values,
     pub(crate) context: Option<DriverContext>,
+    region: Option<Region>,
 }
 
 crate::settings! {
@@ -71,14 +90,20 @@ crate::settings! {
         mapped: bool as Plain = true, for Cuda;
         /// Pinned memory is write-combined: quicker to send, very slow for the host to read.
         write_combined: bool as Plain = false, for Cuda;
-        /// The simulated device's size; 80 GiB by default.
-        size: usize as Size = 80 << 30, for Sim;
+        /// The simulated device's size, 80 GiB by default; or that of a fixed provider that is given no region.
+        size: usize as Size = 80 << 30, for Sim | Fixed;
+        /// The file, whose contents are overwritten; or a folder, for a file that has no name and leaves no trace.
+        path: String as Plain = String::new(), for File;
+        /// Whether blocks can be exported to other processes. Off by default.
+        shared: bool as Plain = false, for Os;
         /// Whether to use 2 MiB pages; `Transparent` by default.
         huge_pages: HugePages as Plain = HugePages::Transparent, for Os;
         /// How to place memory on NUMA nodes.
         numa: NumaPolicy as Plain = NumaPolicy::Default, for Os;
         /// The nodes for `numa`; all nodes with memory if empty.
         numa_nodes: Vec<u32> as Plain = Vec::new(), for Os;
+        /// Chooses the nodes for `numa` by a property, in place of `numa_nodes`.
+        numa_by: NumaBy as Plain = NumaBy::List, for Os;
     }
 }
 
@@ -89,15 +114,24 @@ impl ProviderParams {
         match kind {
             ProviderKind::OpenCl => values.memory = MemoryKind::Coarse,
             ProviderKind::Os => values.memory = MemoryKind::System,
+            ProviderKind::File => (values.memory, values.shared) = (MemoryKind::Shared, true),
+            ProviderKind::Fixed => (values.memory, values.size) = (MemoryKind::System, 0),
             ProviderKind::Cuda | ProviderKind::Sim => {}
         }
-        Self { kind, values, context: None }
+        Self { kind, values, context: None, region: None }
     }
 
     /// Uses this context instead of the device's shared one.
     #[must_use]
     pub fn context(mut self, context: DriverContext) -> Self {
         self.context = Some(context);
+        self
+    }
+
+    /// Gives a fixed provider its memory.
+    #[must_use]
+    pub fn region(mut self, region: Region) -> Self {
+        self.region = Some(region);
         self
     }
 
@@ -108,7 +142,16 @@ impl ProviderParams {
 
     /// The kind of memory that the provider will give.
     pub fn memory_kind(&self) -> MemoryKind {
-        self.values.memory
+        match &self.region {
+            Some(region) => region.0.info().memory,
+            None if self.values.shared => MemoryKind::Shared,
+            None => self.values.memory,
+        }
+    }
+
+    #[doc(hidden)]
+    pub fn size_setting(&self) -> usize {
+        self.values.size
     }
 
     /// Checks the settings without touching a driver or device.
@@ -130,8 +173,16 @@ impl ProviderParams {
         if let Some((key, _)) = pinned_flags.into_iter().find(|(_, changed)| *changed && values.memory != Host) {
             return Err(Error::setting(key, "applies only with memory = \"host\""));
         }
-        if values.size == 0 {
-            return Err(Error::setting("size", "must be above 0"));
+        if values.size == 0 && self.region.is_none() {
+            return Err(Error::setting("size", "must be set, and above 0"));
+        } else if self.region.is_some() && self.kind != ProviderKind::Fixed {
+            return Err(Error::argument("only a fixed provider takes a region"));
+        } else if self.kind == ProviderKind::File && values.path.is_empty() {
+            return Err(Error::setting("path", "must name a file or a folder"));
+        }
+        if values.numa_by != NumaBy::List && (values.numa == NumaPolicy::Default || !values.numa_nodes.is_empty()) {
+            let why = "needs numa = \"bind\", \"preferred\" or \"interleave\", and no `numa_nodes`";
+            return Err(Error::setting("numa_by", why));
         }
         if values.numa == NumaPolicy::Default && !values.numa_nodes.is_empty() {
             return Err(Error::setting("numa_nodes", "needs numa = \"bind\", \"preferred\" or \"interleave\""));
@@ -151,7 +202,8 @@ impl ProviderParams {
     pub fn build(&self) -> Result<Arc<dyn Provider>> {
         self.validate()?;
         Ok(match self.kind {
-            ProviderKind::Os => Arc::new(os::Os::new(&self.values)?),
+            ProviderKind::Os | ProviderKind::File => Arc::new(os::Os::new(&self.values)?),
+            ProviderKind::Fixed => self.region.clone().map_or_else(|| Region::anonymous(self.values.size), Ok)?.0,
             ProviderKind::Sim => Arc::new(sim::Sim::new(&self.values)),
             #[cfg(feature = "cuda")]
             ProviderKind::Cuda => Arc::new(crate::cuda::Cuda::new(self)?),

@@ -8,6 +8,8 @@ crate::choices! {
     pub enum MemoryKind {
         /// Ordinary memory from the OS.
         System = "system",
+        /// Memory from the OS or a file, which other processes can map.
+        Shared = "shared",
         /// A device's own memory.
         Device = "device",
         /// Pinned host memory that a device can reach.
@@ -231,6 +233,12 @@ pub unsafe trait Provider: Any + Send + Sync {
 
     /// Streams, if work on this memory can be asynchronous.
     fn streams(&self) -> Option<&dyn Streams> {
+        None
+    }
+
+    /// Export to other processes. Only built-in providers have it.
+    #[doc(hidden)]
+    fn sharing(&self) -> Option<&dyn crate::sharing::Sharing> {
         None
     }
 }

@@ -17,8 +17,8 @@ pub fn io_error(call: &'static str, error: &std::io::Error) -> Error {
     }
     let code = error.raw_os_error().unwrap_or(0);
     let name = names!(code; ENOMEM ENOSPC EINVAL EPERM EACCES ENOENT EMFILE ENFILE ENOSYS EFBIG EAGAIN EBADF EIO
-        EEXIST EISDIR ENODEV EOPNOTSUPP EPIPE ECONNREFUSED ECONNRESET);
-    let full = matches!(code, libc::ENOMEM | libc::ENOSPC | libc::EFBIG);
+        EEXIST EISDIR ENOTDIR EROFS EDQUOT ENODEV EOPNOTSUPP EPIPE ECONNREFUSED ECONNRESET);
+    let full = matches!(code, libc::ENOMEM | libc::ENOSPC | libc::EFBIG | libc::EDQUOT);
     Error::native(if full { ErrorKind::OutOfMemory } else { ErrorKind::Native }, call, code, name)
 }
 
@@ -148,7 +148,9 @@ pub fn memory_file(name: &CStr, huge: bool) -> Result<OwnedFd> {
     let fd = unsafe { libc::memfd_create(name.as_ptr(), flags) };
     check("memfd_create", fd)?;
     // SAFETY: the descriptor is new.
-    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+    let file = unsafe { OwnedFd::from_raw_fd(fd) };
+    // SAFETY: it touches no memory.
+    check("fchmod", unsafe { libc::fchmod(fd, 0o600) }).map(|()| file)
 }
 
 /// Drops the storage behind part of a file, which then reads as zeros.
@@ -156,6 +158,25 @@ pub fn punch(file: BorrowedFd<'_>, offset: u64, len: usize) -> Result<()> {
     let mode = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
     // SAFETY: no pointer is passed.
     check("fallocate", unsafe { libc::fallocate(file.as_raw_fd(), mode, offset as libc::off_t, len as libc::off_t) })
+}
+
+/// Sets storage aside for part of a file, which grows if need be.
+pub fn claim(file: BorrowedFd<'_>, offset: u64, len: usize) -> Result<()> {
+    // SAFETY: it touches no memory.
+    match unsafe { libc::posix_fallocate(file.as_raw_fd(), offset as libc::off_t, len as libc::off_t) } {
+        0 => Ok(()),
+        code => Err(io_error("posix_fallocate", &std::io::Error::from_raw_os_error(code))),
+    }
+}
+
+/// The bytes that are free on a file's file system, or `None` if it does not say.
+pub fn free_space(file: BorrowedFd<'_>) -> Option<usize> {
+    // SAFETY: all zeros is a valid `statvfs`, which the call overwrites.
+    let about = unsafe {
+        let mut about: libc::statvfs = std::mem::zeroed();
+        (libc::fstatvfs(file.as_raw_fd(), &mut about) == 0 && about.f_blocks > 0).then_some(about)
+    };
+    about.map(|about| (about.f_bavail as usize).saturating_mul(about.f_frsize as usize))
 }
 
 /// The size of an ordinary page.

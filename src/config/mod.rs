@@ -29,6 +29,8 @@ struct ProviderEntry {
     /// `file:line`, for errors.
     place: String,
     spec: Spec<ProviderParams>,
+    /// The pool that a fixed provider takes its block from.
+    pool: Option<usize>,
 }
 
 #[derive(Clone, Debug)]

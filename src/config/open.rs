@@ -27,9 +27,12 @@ impl<'a> Opener<'a> {
             return Ok(provider.clone());
         }
         let entry = &self.config.providers[index];
-        let provider = match &entry.spec {
-            Spec::BuiltIn(params) => params.build(),
-            Spec::Custom(kind, settings) => kinds::PROVIDERS.builder(kind)?(settings),
+        let provider = match (&entry.spec, entry.pool.map(|outer| self.pool(outer)).transpose()?) {
+            (Spec::BuiltIn(params), None) => params.build(),
+            (Spec::BuiltIn(params), Some(outer)) => {
+                crate::nest(&outer, params.size_setting()).and_then(|region| params.clone().region(region).build())
+            }
+            (Spec::Custom(kind, settings), _) => kinds::PROVIDERS.builder(kind)?(settings),
         };
         let provider =
             provider.map_err(|error| error.context(format_args!("{}: provider `{}`", entry.place, entry.name)))?;

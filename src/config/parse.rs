@@ -1,13 +1,14 @@
 //! From TOML to a `Config`. Every error names the file and line.
 
 use super::{Config, MAX_BYTES, PoolEntry, ProviderEntry, Settings, Spec, find, kinds, too_long};
-use crate::{Error, PoolKind, PoolParams, ProviderParams, Result, Value};
+use crate::{Error, PoolKind, PoolParams, ProviderKind, ProviderParams, Result, Value};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 use umpool_providers::settings::{Codec, Plain, suggest};
 
 const SECTIONS: [&str; 4] = ["version", "providers", "pools", "shared_limits"];
 const MAX_ENTRIES: usize = 1024;
+const MAX_NESTING: usize = 8;
 
 /// A key and its value.
 #[derive(Clone, Copy)]
@@ -171,14 +172,21 @@ macro_rules! builders {
 }
 builders!(ProviderParams, PoolParams);
 
-fn provider(header: Item<'_>) -> Result<ProviderEntry> {
+fn provider(header: Item<'_>, pools: &[Item<'_>]) -> Result<ProviderEntry> {
     let mut section = Section::new(header)?;
     let kind = section.take("kind").ok_or_else(|| section.missing("kind", "os"))?;
-    let spec = match kinds::PROVIDERS.keys(&kind.read::<String>(Plain::read)?) {
-        Some(custom) => section.custom(custom)?,
-        None => section.built_in(ProviderParams::new(kind.read(Plain::read)?))?,
+    let (spec, pool) = match kinds::PROVIDERS.keys(&kind.read::<String>(Plain::read)?) {
+        Some(custom) => (section.custom(custom)?, None),
+        None => {
+            let kind = kind.read(Plain::read)?;
+            let pool = section.take("pool").map(|item| match kind {
+                ProviderKind::Fixed => item.refers_to("pool", pools.iter().map(|pool| pool.key)),
+                _ => Err(item.error("is only for kind fixed")),
+            });
+            (section.built_in(ProviderParams::new(kind))?, pool.transpose()?)
+        }
     };
-    Ok(ProviderEntry { name: header.key.into(), place: header.place(), spec })
+    Ok(ProviderEntry { name: header.key.into(), place: header.place(), spec, pool })
 }
 
 fn trace(path: Option<Item<'_>>, flight_recorder: Option<Item<'_>>) -> Result<Option<(String, u32)>> {
@@ -194,19 +202,28 @@ fn trace(path: Option<Item<'_>>, flight_recorder: Option<Item<'_>>) -> Result<Op
     }
 }
 
-fn pool(header: Item<'_>, config: &Config) -> Result<PoolEntry> {
+fn provider_of(section: &mut Section<'_>, config: &Config) -> Result<usize> {
+    match (section.take("provider"), &config.providers[..]) {
+        (Some(item), all) => item.refers_to("provider", all.iter().map(|provider| provider.name.as_str())),
+        (None, [_]) => Ok(0),
+        (None, [first, ..]) => Err(section.missing("provider", &first.name)),
+        (None, []) => Err(section.header.error("needs a provider; add [providers.ram] with kind = \"os\"")),
+    }
+}
+
+/// `links` holds each pool's provider.
+fn pool(header: Item<'_>, config: &Config, links: &[usize]) -> Result<PoolEntry> {
     let mut section = Section::new(header)?;
     let (kind, shared) = (section.take("kind"), section.take("shared_limit"));
     let trace = trace(section.take("trace"), section.take("flight_recorder"))?;
-    let provider = match (section.take("provider"), &config.providers[..]) {
-        (Some(item), all) => item.refers_to("provider", all.iter().map(|provider| provider.name.as_str()))?,
-        (None, [_]) => 0,
-        (None, [first, ..]) => return Err(section.missing("provider", &first.name)),
-        (None, []) => return Err(header.error("needs a provider; add [providers.ram] with kind = \"os\"")),
-    };
+    let provider = provider_of(&mut section, config)?;
+    let outwards =
+        std::iter::successors(Some(&config.providers[provider]), |inner| Some(&config.providers[links[inner.pool?]]));
+    let outermost = outwards.take(MAX_NESTING).find(|provider| provider.pool.is_none());
+    let outermost = outermost.ok_or_else(|| header.error("is nested in a circle of pools, or more than 8 deep"))?;
     let custom =
         kind.map(|kind| kind.read::<String>(Plain::read)).transpose()?.and_then(|name| kinds::POOLS.keys(&name));
-    let spec = match (custom, kind, &config.providers[provider].spec) {
+    let spec = match (custom, kind, &outermost.spec) {
         (Some(custom), ..) => section.custom(custom)?,
         (None, Some(kind), _) => section.built_in(PoolParams::new(kind.read(Plain::read)?))?,
         (None, None, Spec::BuiltIn(base)) => {
@@ -252,12 +269,15 @@ pub(super) fn parse(name: &str, text: &str) -> Result<Config> {
         return Err(item.unknown(SECTIONS));
     }
     let shared_limit = |item: Item<'_>| Ok((item.key.to_string(), item.read(Value::to_size)?));
+    let pools = entries("pools")?;
     let mut config = Config {
         shared_limits: entries("shared_limits")?.into_iter().map(shared_limit).collect::<Result<_>>()?,
-        providers: entries("providers")?.into_iter().map(provider).collect::<Result<_>>()?,
+        providers: entries("providers")?.into_iter().map(|item| provider(item, &pools)).collect::<Result<_>>()?,
         pools: Vec::new(),
     };
-    config.pools = entries("pools")?.into_iter().map(|item| pool(item, &config)).collect::<Result<_>>()?;
+    let provider_of = |&item: &Item<'_>| provider_of(&mut Section::new(item)?, &config);
+    let links = pools.iter().map(provider_of).collect::<Result<Vec<_>>>()?;
+    config.pools = pools.iter().map(|&item| pool(item, &config, &links)).collect::<Result<_>>()?;
     if config.pools.is_empty() {
         return Err(Error::input(format!("{name}: no pool is declared; add a table such as [pools.main]")));
     }

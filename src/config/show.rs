@@ -28,7 +28,9 @@ fn table<'a>(spec: &Spec<impl Builder>, links: &[(&'a str, Option<&String>)]) ->
 
 impl Serialize for Config {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let providers = self.providers.iter().map(|provider| (&*provider.name, table(&provider.spec, &[])));
+        let providers = self.providers.iter().map(|provider| {
+            (&*provider.name, table(&provider.spec, &[("pool", provider.pool.map(|index| &self.pools[index].name))]))
+        });
         let pools = self.pools.iter().map(|pool| {
             let shared = pool.shared_limit.map(|index| &self.shared_limits[index].0);
             let links = [("provider", Some(&self.providers[pool.provider].name)), ("shared_limit", shared)];

@@ -181,3 +181,34 @@ fn bench_reports_each_pool_beside_its_provider() {
     shell.write("small.toml", format!("{SIM}limit = '4MiB'"));
     shell.fails(&["bench", "--config", "small.toml", "--workload", "large"], 1, "large on main: out of memory");
 }
+
+#[test]
+fn import_ur_follows_the_settings_rules() {
+    let shell = Shell::new();
+    let import = |setting| {
+        assert_eq!(shell.run(&["import-ur", setting, "-o", "ur.toml"]).0, 0);
+        shell.json(&["check", "ur.toml"])
+    };
+    let limits = |config: &Value, pool: &str| {
+        ["max_poolable_size", "capacity", "slab_min_size"]
+            .map(|key| config["pools"][pool][key].to_string().replace('"', ""))
+    };
+    let config = import("1;32M;host:1M,4,64K;device:1M,4,64K;shared:0,0,2M");
+    assert_eq!(
+        (&config["shared_limits"]["all"], &config["providers"]["shared"]["memory"]),
+        (&"32MiB".into(), &"managed".into())
+    );
+    assert_eq!(
+        [limits(&config, "host"), limits(&config, "read_only_shared")],
+        [["1MiB", "4", "64KiB"], ["4MiB", "4", "2MiB"]]
+    );
+    let config = import("export UR_L0_USM_ALLOCATOR=\";;device:8m,9;,7; Device:,,1m;\"");
+    assert_eq!([limits(&config, "device"), limits(&config, "shared")], [["8MiB", "7", "1MiB"], ["0B", "7", "2MiB"]]);
+    assert_eq!(import("0")["pools"]["device"]["kind"], "proxy");
+    shell.fails(
+        &["import-ur", "1;;devise:1M"],
+        2,
+        "part 3, \"devise:1M\": \"devise\" is not a memory type; did you mean `device`",
+    );
+    shell.fails(&["import-ur", "1;lots"], 2, "not a size");
+}

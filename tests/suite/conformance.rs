@@ -25,7 +25,8 @@ fn sizes_and_alignments(pool: &Arc<dyn Pool>) {
     for (block, usable, byte) in blocks {
         assert_filled(pool, block, usable, byte);
         for inside in [0, usable / 2, usable - 1] {
-            let (owner, found) = umpool::lookup(block.addr().get() + inside).unwrap();
+            let umpool::PointerProperties { pool: owner, block: found, .. } =
+                umpool::lookup(block.addr().get() + inside).unwrap();
             assert!(Arc::ptr_eq(&owner, pool) && (found.address, found.size) == (block.addr().get(), usable));
         }
         unsafe { umpool::free(block) }.unwrap();
@@ -182,6 +183,15 @@ fn memory(kind: ProviderKind, memory: MemoryKind) -> ProviderParams {
 }
 
 on!(os, ProviderParams::new(ProviderKind::Os), 4000, 0);
+on!(shared, ProviderParams::new(ProviderKind::Os).shared(true), 1000, 0);
+on!(file, ProviderParams::new(ProviderKind::File).path(env!("CARGO_TARGET_TMPDIR").into()), 300, 0);
+on!(fixed, ProviderParams::new(ProviderKind::Fixed).size(GIB), 2000, 0);
+on!(
+    nested,
+    ProviderParams::new(ProviderKind::Fixed).region(umpool::nest(&on_sim(stream_pool()), GIB).unwrap()),
+    4000,
+    0
+);
 on!(simulated, ProviderParams::new(ProviderKind::Sim), 20_000, 0);
 on!(
     #[ignore = "needs OpenCL"]

@@ -14,6 +14,7 @@ mod disjoint;
 mod faults;
 #[cfg(feature = "cuda")]
 mod gpu;
+mod ipc;
 mod jemalloc;
 #[cfg(feature = "opencl")]
 mod opencl;
@@ -21,6 +22,7 @@ mod order_model;
 mod process;
 mod providers;
 mod recording;
+mod regions;
 mod snapshots;
 mod stitching;
 mod streams;

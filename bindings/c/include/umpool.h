@@ -74,6 +74,33 @@ int umpool_free(umpool_pool *, void *block);
 int umpool_free_any(void *block);
 int umpool_usable_size(umpool_pool *, void *block, size_t *out);
 
+typedef struct umpool_pointer_properties {
+  void *base;
+  size_t size;       /* usable */
+  umpool_pool *pool; /* NULL if it is not one of the given set */
+  int64_t device;    /* -1 if there is none */
+  char provider[32]; /* its kind, such as "cuda" */
+  char memory[32];   /* such as "device" */
+} umpool_pointer_properties;
+
+/* Finds the live block that holds any address, in any open pool. A NULL set means the devices' pools. */
+int umpool_lookup(umpool_set *, const void *address, umpool_pointer_properties *out);
+
+/* ---- Other processes of the same user ---- */
+
+/* Plain bytes, to be sent in any way. */
+typedef struct umpool_ipc_handle {
+  unsigned char bytes[48];
+} umpool_ipc_handle;
+
+/* For OS memory with shared = true, files and CUDA device memory. Freeing the block makes the handle stale,
+ * and the bytes go to nobody else until each opener has closed them or died. */
+int umpool_ipc_export(umpool_pool *, void *block, umpool_ipc_handle *out);
+/* Opens are counted, and give the same address. size_out may be NULL. */
+int umpool_ipc_open(const umpool_ipc_handle *, void **block_out, size_t *size_out);
+/* No device work on the block may be pending. */
+int umpool_ipc_close(void *block);
+
 /* ---- Streams: a CUstream or cudaStream_t, or an in-order cl_command_queue ---- */
 
 void *umpool_alloc_async(umpool_pool *, size_t size, size_t align, void *stream);

@@ -36,6 +36,10 @@ fn recipe(path: Option<String>, name: Option<String>) -> Result<(Config, String)
     Ok((config, name))
 }
 
+pub fn handles<'a>() -> Vec<&'a Handle> {
+    devices().pools.values().copied().collect()
+}
+
 /// The pools that are open, named for their devices.
 pub fn open_pools() -> PoolSet {
     devices().pools.iter().map(|(device, handle)| (format!("device{device}"), handle.pool.clone())).collect()

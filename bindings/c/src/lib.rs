@@ -5,5 +5,6 @@ mod blocks;
 mod devices;
 mod errors;
 mod sets;
+mod sharing;
 mod stats;
 mod streams;

@@ -77,7 +77,7 @@ pub unsafe extern "C" fn umpool_get(set: Option<&Set>, name: *const c_char, out:
         let (out, set) = (required(out)?.write(std::ptr::null()), required(set)?);
         // SAFETY: the caller passes a C string.
         let pool = set.pools.get(&unsafe { string(name) }?.to_string_lossy())?;
-        *out = required(set.handles.iter().find(|handle| Arc::ptr_eq(&handle.pool, pool)))?;
+        *out = handle_of(Some(set), pool);
         Ok(())
     })
 }
@@ -98,4 +98,10 @@ pub extern "C" fn umpool_close(set: Option<Box<Set>>) {
         drop(set);
         Ok(())
     });
+}
+
+/// The handle that `set` has for `pool`, or null. No set means the devices' pools.
+pub fn handle_of(set: Option<&Set>, pool: &Arc<dyn Pool>) -> *const Handle {
+    let handles = set.map_or_else(crate::devices::handles, |set| set.handles.iter().collect());
+    handles.into_iter().find(|handle| Arc::ptr_eq(&handle.pool, pool)).map_or(std::ptr::null(), std::ptr::from_ref)
 }

@@ -72,6 +72,27 @@ static void test_limits(void) {
   assert(second && umpool_free(device, second) == 0);
 }
 
+static void test_sharing(void) {
+  umpool_set *set;
+  umpool_pool *pool;
+  umpool_ipc_handle handle;
+  umpool_pointer_properties found;
+  void *opened;
+  size_t size;
+  assert(umpool_open("providers.ram = { kind = 'os', shared = true }\n[pools.main]", &set) == 0);
+  assert(umpool_get(set, "main", &pool) == 0);
+  char *block = strcpy(umpool_alloc(pool, 128, 0), "shared");
+  assert(umpool_lookup(set, block + 9, &found) == 0 && found.base == block && found.size == 128 && found.pool == pool);
+  assert(found.device == -1 && strcmp(found.provider, "os") == 0 && strcmp(found.memory, "shared") == 0);
+  assert(umpool_lookup(NULL, block, &found) == 0 && found.pool == NULL);
+  assert(umpool_lookup(set, &size, &found) == UMPOOL_INVALID_POINTER);
+  assert(umpool_ipc_export(pool, block, &handle) == 0 && umpool_ipc_open(&handle, &opened, &size) == 0);
+  assert(size == 128 && strcmp(opened, "shared") == 0);
+  assert(umpool_ipc_close(opened) == 0 && umpool_ipc_close(opened) == UMPOOL_INVALID_POINTER);
+  assert(umpool_free(pool, block) == 0 && umpool_ipc_open(&handle, &opened, NULL) == UMPOOL_INVALID_POINTER);
+  umpool_close(set);
+}
+
 int main(void) {
   umpool_set *set;
   test_opening();
@@ -80,6 +101,7 @@ int main(void) {
   test_blocks();
   test_streams();
   test_limits();
+  test_sharing();
   assert(strstr(umpool_stats_json(set), "\"out_of_memory_errors\":1"));
   assert(strstr(umpool_stats_prometheus(set), "umpool_live_bytes{pool=\"device\""));
   umpool_close(set);

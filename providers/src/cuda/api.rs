@@ -48,6 +48,10 @@ pub(super) struct AccessDesc {
     pub flags: u32,
 }
 
+/// `CUipcMemHandle`.
+#[repr(C)]
+pub(super) struct IpcMemHandle(pub [u8; 64]);
+
 macro_rules! entry_points {
     ($($name:ident $($version:literal)? ($($argument:ty),*);)+) => {
         #[allow(non_snake_case, reason = "the driver's names")]
@@ -74,6 +78,7 @@ entry_points! {
     cuDeviceGetCount(*mut i32);
     cuDeviceGetName(*mut c_char, i32, i32);
     cuDeviceTotalMem "_v2" (*mut usize, i32);
+    cuDeviceGetUuid "_v2" (*mut [u8; 16], i32);
     cuDeviceGetAttribute(*mut i32, u32, i32);
     cuDeviceCanAccessPeer(*mut i32, i32, i32);
     cuDevicePrimaryCtxRetain(*mut Handle, i32);
@@ -101,6 +106,12 @@ entry_points! {
     cuMemMap(Handle, usize, usize, u64, u64);
     cuMemUnmap(Handle, usize);
     cuMemSetAccess(Handle, usize, *const AccessDesc, usize);
+    cuMemGetAddressRange "_v2" (*mut Handle, *mut usize, Handle);
+    cuMemExportToShareableHandle(*mut i32, u64, u32, u64);
+    cuMemImportFromShareableHandle(*mut u64, Handle, u32);
+    cuIpcGetMemHandle(*mut IpcMemHandle, Handle);
+    cuIpcOpenMemHandle "_v2" (*mut Handle, IpcMemHandle, u32);
+    cuIpcCloseMemHandle(Handle);
     cuStreamCreate(*mut Handle, u32);
     cuStreamDestroy "_v2" (Handle);
     cuStreamGetId(Handle, *mut u64);

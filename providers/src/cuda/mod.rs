@@ -3,12 +3,14 @@
 mod api;
 mod context;
 mod pages;
+mod sharing;
 mod streams;
 
 use crate::{Access, Advice, Device, Error, Location, MemoryKind, OwnedStream, Pages, Provider, ProviderInfo};
 use crate::{ProviderKind, ProviderParams, Result, Stream, Streams, sys};
 use api::{Api, Handle, created, cu};
 use context::Context;
+pub(crate) use sharing::import;
 use std::{ffi::CStr, ptr::NonNull, sync::Arc};
 
 const ATTRIBUTE_MANAGED: u32 = 83;
@@ -171,5 +173,9 @@ unsafe impl Provider for Cuda {
 
     fn streams(&self) -> Option<&dyn Streams> {
         Some(self)
+    }
+
+    fn sharing(&self) -> Option<&dyn crate::sharing::Sharing> {
+        (self.info.memory == MemoryKind::Device).then_some(self)
     }
 }

@@ -2,6 +2,7 @@
 
 use super::api::{AccessDesc, AllocationProp, MemLocation, created, cu};
 use super::context::Context;
+use crate::sharing::Mappings;
 use crate::{Error, Page, Pages, Result};
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
@@ -17,6 +18,7 @@ pub(super) struct DevicePages {
     /// This device and each peer that can reach it.
     access: Vec<AccessDesc>,
     granularity: usize,
+    pub mappings: Mappings,
 }
 
 impl DevicePages {
@@ -48,7 +50,13 @@ impl DevicePages {
         let mut granularity = 0;
         // SAFETY: both pointers are valid.
         unsafe { cu!(api, cuMemGetAllocationGranularity(&mut granularity, &properties, 0)) }?;
-        Ok(Some(Self { context: context.clone(), properties, access, granularity: granularity.max(64 << 10) }))
+        Ok(Some(Self {
+            context: context.clone(),
+            properties,
+            access,
+            granularity: granularity.max(64 << 10),
+            mappings: Mappings::default(),
+        }))
     }
 }
 
@@ -85,7 +93,7 @@ unsafe impl Pages for DevicePages {
 
     unsafe fn map(&self, at: NonNull<u8>, pages: &[Page]) -> Result<()> {
         let (api, _entered) = (self.context.api, self.context.enter()?);
-        let (at, mut len) = (at.as_ptr(), 0);
+        let (start, at, mut len) = (at, at.as_ptr(), 0);
         // SAFETY: the caller reserved the addresses, and only what was mapped here is unmapped again.
         unsafe {
             let mapped = pages.iter().try_for_each(|page| {
@@ -96,13 +104,15 @@ unsafe impl Pages for DevicePages {
             if granted.is_err() && len > 0 {
                 let _ = cu!(api, cuMemUnmap(at.cast(), len));
             }
-            granted
+            granted.map(|()| self.mappings.insert(start, pages))
         }
     }
 
     unsafe fn unmap(&self, at: NonNull<u8>, pages: &[Page]) -> Result<()> {
         let _entered = self.context.enter()?;
         // SAFETY: the caller's promise.
-        unsafe { cu!(self.context.api, cuMemUnmap(at.as_ptr().cast(), pages.iter().map(|page| page.size).sum())) }
+        unsafe { cu!(self.context.api, cuMemUnmap(at.as_ptr().cast(), pages.iter().map(|page| page.size).sum())) }?;
+        self.mappings.remove(at, pages);
+        Ok(())
     }
 }

@@ -1,32 +1,53 @@
-//! Memory from the OS.
+//! Memory from the OS: private, shared, or in a file.
 
 mod numa;
 mod pages;
+mod shared;
 
 use crate::params::Values;
+use crate::sharing::{Mappings, Sharing};
 use crate::sys::{self, HUGE_PAGE};
 use crate::{Access, HugePages, MemoryKind, Pages, Provider, ProviderInfo, Result};
 pub(crate) use numa::MAX_NODES;
-use std::{ptr::NonNull, sync::Mutex};
+use pages::PageFile;
+pub(crate) use shared::import;
+use std::{os::fd::AsFd, ptr::NonNull, sync::Mutex};
 
 pub(crate) struct Os {
     info: ProviderInfo,
     huge_pages: HugePages,
     placement: Option<numa::Placement>,
-    page_file: Mutex<pages::PageFile>,
+    page_file: Mutex<Option<PageFile>>,
+    mappings: Mappings,
 }
 
 impl Os {
     pub(crate) fn new(values: &Values) -> Result<Self> {
+        let open = || PageFile::open(values.path.as_ref()).map_err(|error| error.context(&values.path));
+        let file = (!values.path.is_empty()).then(open).transpose()?;
+        let room = |PageFile { file, .. }: &PageFile| {
+            Some(sys::free_space(file.as_fd())? + file.metadata().ok()?.len() as usize)
+        };
+        let memory = if values.shared { MemoryKind::Shared } else { MemoryKind::System };
         let info = ProviderInfo {
             max_alignment: 1 << 40,
             granularity: if values.huge_pages == HugePages::Reserved { HUGE_PAGE } else { sys::page_size() },
-            capacity: Some(sys::total_memory()),
-            survives_fork: true,
-            ..ProviderInfo::new("os", MemoryKind::System, Access::Direct)
+            capacity: file.as_ref().map_or_else(|| Some(sys::total_memory()), room),
+            survives_fork: !values.shared,
+            ..ProviderInfo::new(if file.is_some() { "file" } else { "os" }, memory, Access::Direct)
         };
         let placement = numa::Placement::new(values)?;
-        Ok(Self { info, huge_pages: values.huge_pages, placement, page_file: Mutex::default() })
+        Ok(Self {
+            info,
+            huge_pages: values.huge_pages,
+            placement,
+            page_file: file.into(),
+            mappings: Mappings::default(),
+        })
+    }
+
+    fn is_shared(&self) -> bool {
+        self.info.memory == MemoryKind::Shared
     }
 
     /// Applies the huge-page and NUMA settings to a new mapping.
@@ -48,6 +69,9 @@ unsafe impl Provider for Os {
 
     fn alloc(&self, size: usize, align: usize) -> Result<NonNull<u8>> {
         self.info.check_request(size, align)?;
+        if self.is_shared() {
+            return self.alloc_shared(size, align);
+        }
         let chunk = match self.huge_pages {
             HugePages::Reserved => sys::map_huge(size, align)
                 .map_err(|error| error.context("too few huge pages are reserved; raise vm.nr_hugepages"))?,
@@ -61,7 +85,13 @@ unsafe impl Provider for Os {
 
     unsafe fn free(&self, ptr: NonNull<u8>, size: usize) -> Result<()> {
         // SAFETY: this is the whole mapping that `alloc` made.
-        unsafe { sys::unmap(ptr, size.next_multiple_of(self.info.granularity)) }
+        unsafe {
+            if self.is_shared() {
+                self.free_shared(ptr)
+            } else {
+                sys::unmap(ptr, size.next_multiple_of(self.info.granularity))
+            }
+        }
     }
 
     unsafe fn purge(&self, ptr: NonNull<u8>, len: usize) -> Result<()> {
@@ -69,6 +99,7 @@ unsafe impl Provider for Os {
         let head = ptr.addr().get().wrapping_neg() % page;
         match len.saturating_sub(head) / page * page {
             0 => Ok(()),
+            whole if self.is_shared() => self.purge_shared(ptr.addr().get() + head, whole),
             // SAFETY: these whole pages lie inside the caller's range.
             whole => unsafe { sys::purge(ptr.add(head), whole) },
         }
@@ -76,5 +107,9 @@ unsafe impl Provider for Os {
 
     fn pages(&self) -> Option<&dyn Pages> {
         Some(self)
+    }
+
+    fn sharing(&self) -> Option<&dyn Sharing> {
+        self.is_shared().then_some(self)
     }
 }

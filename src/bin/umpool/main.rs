@@ -2,6 +2,7 @@
 
 mod bench;
 mod compare;
+mod import_ur;
 mod inspect;
 mod output;
 mod replay;
@@ -49,6 +50,15 @@ enum Command {
     Tune(tune::Options),
     /// Time small-block and large-block workloads on pools, beside their raw providers
     Bench(bench::Options),
+    /// Turn Unified Runtime's pool setting, UR_L0_USM_ALLOCATOR, into a config file
+    ImportUr {
+        /// Such as '1;32M;host:1M,4,64K;device:1M,4,64K;shared:0,0,2M'
+        #[arg(value_name = "STRING")]
+        setting: String,
+        /// The file to write [default: standard output]
+        #[arg(short, long, value_name = "FILE")]
+        output: Option<PathBuf>,
+    },
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -62,6 +72,8 @@ fn run(command: Command) -> Result<()> {
         Command::Report(options) => report::run(&options),
         Command::Tune(options) => tune::run(&options),
         Command::Bench(options) => bench::run(&options),
+        Command::ImportUr { setting, output: None } => output::print(import_ur::convert(&setting)?.trim_end()),
+        Command::ImportUr { setting, output: Some(path) } => output::save(&path, import_ur::convert(&setting)?),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Command::command(), "umpool", &mut script);

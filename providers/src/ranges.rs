@@ -1,0 +1,51 @@
+//! Best fit over a range of numbers: the bytes of a fixed buffer, or the offsets of a file.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+/// The free ranges. No two touch.
+#[derive(Default)]
+pub(crate) struct Ranges {
+    ends: BTreeMap<usize, usize>,
+    /// Length and start.
+    by_size: BTreeSet<(usize, usize)>,
+}
+
+impl Ranges {
+    pub(crate) fn new(all: Range<usize>) -> Self {
+        let mut ranges = Self::default();
+        ranges.insert(all);
+        ranges
+    }
+
+    fn insert(&mut self, range: Range<usize>) {
+        if !range.is_empty() {
+            self.ends.insert(range.start, range.end);
+            self.by_size.insert((range.len(), range.start));
+        }
+    }
+
+    /// Gives the end of the free range that starts here, if there is one.
+    fn remove(&mut self, start: usize) -> Option<usize> {
+        self.ends.remove(&start).inspect(|end| _ = self.by_size.remove(&(end - start, start)))
+    }
+
+    pub(crate) fn take(&mut self, size: usize, align: usize) -> Option<usize> {
+        let fits = |&(len, start): &(usize, usize)| start.wrapping_neg() % align <= len - size;
+        let (len, start) = self.by_size.range((size, 0)..).copied().find(fits)?;
+        let taken = start.next_multiple_of(align);
+        self.remove(start);
+        self.insert(start..taken);
+        self.insert(taken + size..start + len);
+        Some(taken)
+    }
+
+    pub(crate) fn give(&mut self, start: usize, size: usize) {
+        let end = self.remove(start + size).unwrap_or(start + size);
+        let below = self.ends.range(..start).next_back().filter(|(_, end)| **end == start).map(|(&below, _)| below);
+        if let Some(below) = below {
+            self.remove(below);
+        }
+        self.insert(below.unwrap_or(start)..end);
+    }
+}
