@@ -1,0 +1,114 @@
+/* The host providers, called directly. */
+#include "common.h"
+#include <signal.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+static void use(provider_t provider, int is_private) {
+  const char *name;
+  char *block, *other;
+  size_t size = 0;
+  MUST(umfMemoryProviderGetName(provider, &name));
+  puts(name);
+  SHOW(umfMemoryProviderGetMinPageSize(provider, NULL, &size) ? 0 : size);
+  SHOW(umfMemoryProviderGetRecommendedPageSize(provider, MIB, &size) ? 0 : size);
+  SHOW(umfMemoryProviderGetCacheLineSize(provider, &size) ? 0 : size);
+  SHOW(umfMemoryProviderGetIPCHandleSize(provider, &size));
+  SHOW(umfMemoryProviderAlloc(provider, 4096, 24, (void **)&block));
+  SHOW(umfMemoryProviderAlloc(provider, 4096, 0, NULL));
+  SHOW(umfMemoryProviderAlloc(provider, 4 * 4096, MIB, (void **)&block) || (uintptr_t)block % MIB);
+  memset(block, 1, 4 * 4096);
+  SHOW(umfMemoryProviderPurgeLazy(provider, block, 4096));
+  SHOW(umfMemoryProviderPurgeForce(provider, block + 4096, 4096));
+  if (is_private) SHOW(block[4096]);
+  SHOW(umfMemoryProviderPurgeForce(provider, NULL, 4096));
+  SHOW(umfMemoryProviderAllocationSplit(provider, block, 4 * 4096, 4 * 4096));
+  SHOW(umfMemoryProviderAllocationSplit(provider, block, 4 * 4096, 0));
+  SHOW(umfMemoryProviderAllocationSplit(provider, block, 4 * 4096, 4096));
+  SHOW(umfMemoryProviderAllocationSplit(provider, block + 4096, 3 * 4096, 4096));
+  SHOW(umfMemoryProviderAllocationMerge(provider, block + 4096, block, 2 * 4096));
+  SHOW(umfMemoryProviderAllocationMerge(provider, block, block + 4096, 2 * 4096));
+  SHOW(umfMemoryProviderFree(provider, block, 2 * 4096));
+  MUST(umfMemoryProviderAlloc(provider, 100, 0, (void **)&other));
+  memset(other, 2, 100);
+  SHOW(is_filled(block + 2 * 4096, 1, 2 * 4096));
+  SHOW(umfMemoryProviderFree(provider, block + 2 * 4096, 2 * 4096));
+  SHOW(umfMemoryProviderFree(provider, other, 100));
+  SHOW(umfMemoryProviderFree(provider, NULL, 0));
+  SHOW(umfMemoryProviderDestroy(provider));
+}
+
+static void failures(void) {
+  static _Alignas(4096) char buffer[8192];
+  provider_t provider = os_provider(UMF_MEM_MAP_PRIVATE), fixed = fixed_provider(buffer, sizeof buffer), failed;
+  const char *message;
+  int32_t code;
+  void *block;
+  SHOW(umfMemoryProviderAlloc(provider, (size_t)1 << 60, 0, &block));
+  SHOW(umfGetLastFailedMemoryProvider(&failed) || failed != provider);
+  SHOW(umfMemoryProviderGetLastNativeError(provider, &message, &code) || !*message);
+  SHOW(code);
+  SHOW(umfMemoryProviderAlloc(fixed, 3 * 4096, 0, &block));
+  SHOW(umfGetLastFailedMemoryProvider(&failed) || failed != fixed);
+  SHOW(umfMemoryProviderAlloc(fixed, 8192, 0, &block) || block != buffer);
+  SHOW(umfMemoryProviderFree(fixed, block, 8192) || umfMemoryProviderDestroy(fixed));
+  SHOW(umfMemoryProviderDestroy(provider));
+  SHOW(umfMemoryProviderDestroy(NULL));
+  SHOW(umfMemoryProviderCreate(NULL, NULL, &provider));
+  SHOW(umfMemoryProviderCreate(umfOsMemoryProviderOps(), NULL, &provider));
+  SHOW(umfMemoryProviderCreate(umfFileMemoryProviderOps(), NULL, &provider));
+  umf_fixed_memory_provider_params_handle_t region;
+  SHOW(umfFixedMemoryProviderParamsCreate(NULL, 1, &region));
+  SHOW(umfFixedMemoryProviderParamsCreate(buffer, 0, &region));
+  umf_file_memory_provider_params_handle_t file;
+  SHOW(umfFileMemoryProviderParamsCreate(NULL, &file));
+  SHOW(umfFileMemoryProviderParamsCreate("", &file));
+  MUST(umfFileMemoryProviderParamsCreate("no/such/folder", &file));
+  SHOW(umfMemoryProviderCreate(umfFileMemoryProviderOps(), file, &provider));
+  SHOW(umfFileMemoryProviderParamsDestroy(file) || umfOsMemoryProviderParamsDestroy(NULL));
+  umf_cuda_memory_provider_params_handle_t cuda;
+  SHOW(umfCUDAMemoryProviderParamsCreate(&cuda));
+  SHOW(umfMemoryProviderCreate(umfCUDAMemoryProviderOps(), cuda, &provider));
+  SHOW(umfCUDAMemoryProviderParamsDestroy(cuda));
+}
+
+static void os_settings(void) {
+  umf_os_memory_provider_params_handle_t params;
+  provider_t provider;
+  unsigned node = 0;
+  char *block;
+  int status;
+  MUST(umfOsMemoryProviderParamsCreate(&params));
+  for (int nodes = 0; nodes < 2; nodes++)
+    for (int mode = 0; mode <= UMF_NUMA_MODE_LOCAL; mode++) {
+      if (mode == UMF_NUMA_MODE_SPLIT) continue;
+      MUST(umfOsMemoryProviderParamsSetNumaList(params, nodes ? &node : NULL, nodes));
+      MUST(umfOsMemoryProviderParamsSetNumaMode(params, mode));
+      umf_result_t result = umfMemoryProviderCreate(umfOsMemoryProviderOps(), params, &provider);
+      printf("mode %d on %d nodes: %d\n", mode, nodes, result);
+      if (!result) MUST(umfMemoryProviderDestroy(provider));
+    }
+  MUST(umfOsMemoryProviderParamsSetNumaList(params, NULL, 0) || umfOsMemoryProviderParamsSetNumaMode(params, 0));
+  MUST(umfOsMemoryProviderParamsSetProtection(params, 64));
+  SHOW(umfMemoryProviderCreate(umfOsMemoryProviderOps(), params, &provider));
+  MUST(umfOsMemoryProviderParamsSetProtection(params, UMF_PROTECTION_READ));
+  MUST(umfMemoryProviderCreate(umfOsMemoryProviderOps(), params, &provider));
+  MUST(umfMemoryProviderAlloc(provider, 4096, 0, (void **)&block));
+  SHOW(*block);
+  if (!fork()) _exit(*(volatile char *)block = 1);
+  SHOW(wait(&status) > 0 && WIFSIGNALED(status) && WTERMSIG(status) == SIGSEGV);
+  MUST(umfMemoryProviderFree(provider, block, 4096) || umfMemoryProviderDestroy(provider));
+  MUST(umfOsMemoryProviderParamsSetVisibility(params, 9));
+  SHOW(umfMemoryProviderCreate(umfOsMemoryProviderOps(), params, &provider));
+  MUST(umfOsMemoryProviderParamsDestroy(params));
+}
+
+int main(void) {
+  use(os_provider(UMF_MEM_MAP_PRIVATE), 1);
+  use(os_provider(UMF_MEM_MAP_SHARED), 0);
+  use(file_provider("private", UMF_MEM_MAP_PRIVATE), 0);
+  use(file_provider("shared", UMF_MEM_MAP_SHARED), 0);
+  use(fixed_provider(aligned_alloc(4096, 8 * MIB), 8 * MIB), 0);
+  failures();
+  os_settings();
+}
