@@ -48,6 +48,10 @@ pub struct BucketStats {
     pub slabs_in_use: usize,
     /// Empty slabs that are kept.
     pub slabs_kept: usize,
+    /// The most slabs that were in use. Where threads have copies of the bucket, it is the sum of their peaks.
+    pub peak_slabs_in_use: usize,
+    /// The most slabs that were kept, in the same way.
+    pub peak_slabs_kept: usize,
 }
 
 impl Stats {

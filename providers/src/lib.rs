@@ -26,6 +26,9 @@ mod streams;
 #[doc(hidden)]
 pub mod sys;
 
+#[cfg(feature = "cuda")]
+#[doc(hidden)]
+pub use cuda::current_cuda_context;
 pub use device::{Device, DriverContext};
 pub use error::{Error, ErrorKind, OutOfMemory, Result};
 pub use fixed::Region;

@@ -117,6 +117,15 @@ pub unsafe fn remap(at: NonNull<u8>, len: usize, new_len: usize) -> Result<NonNu
     NonNull::new(moved.cast()).ok_or_else(|| Error::null("mremap"))
 }
 
+/// Changes what may be done with pages.
+///
+/// # Safety
+/// The caller owns the pages, and nothing relies on their present rights.
+pub unsafe fn protect(at: NonNull<u8>, len: usize, rights: c_int) -> Result<()> {
+    // SAFETY: the caller's promise.
+    check("mprotect", unsafe { libc::mprotect(at.as_ptr().cast(), len, rights) })
+}
+
 /// Drops the physical memory behind private pages.
 ///
 /// # Safety

@@ -109,13 +109,15 @@ fn any_one_opencl_call_may_fail() {
     let queues: &[&str] = &["clCreateCommandQueueWithProperties", "clRetainCommandQueue"];
     let events: &[&str] = &["clEnqueueMarkerWithWaitList", "clEnqueueBarrierWithWaitList"];
     let pairs = [(&["clSVMAlloc"][..], "clSVMFree"), (queues, "clReleaseCommandQueue"), (events, "clReleaseEvent")];
-    sweep(ProviderParams::new(ProviderKind::OpenCl), PoolKind::Stream, -30, &pairs);
+    // Providers share the context, which takes long to make on a GPU.
+    let _context = umpool::DriverContext::opencl(&[opencl_device()]).unwrap();
+    sweep(ProviderParams::new(ProviderKind::OpenCl).device(opencl_device()), PoolKind::Stream, -30, &pairs);
 }
 
 #[test]
 #[ignore = "needs OpenCL"]
 fn a_refused_opencl_queue_keeps_its_code_and_a_null_one_is_an_error() {
-    let params = ProviderParams::new(ProviderKind::OpenCl);
+    let params = ProviderParams::new(ProviderKind::OpenCl).device(opencl_device());
     let device = params.build().unwrap();
     for (code, text) in [(-30, "clCreateCommandQueueWithProperties: CL_INVALID_VALUE (-30)"), (0, "null")] {
         with_fault(0, code, || assert!(device.streams().unwrap().create().err().unwrap().to_string().contains(text)));

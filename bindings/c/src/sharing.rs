@@ -34,8 +34,8 @@ pub extern "C" fn umpool_ipc_open(bytes: Option<&Bytes>, out: Out<'_, NonNull<u8
     status(|| {
         let (out, block) = (required(out)?, IpcHandle::from_bytes(required(bytes)?)?.open()?);
         if let Some(size) = size {
-size.write(block.size());
-}
+            size.write(block.size());
+        }
         open_blocks().entry(out.write(block.as_ptr()).addr().get()).or_default().push(block);
         Ok(())
     })

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <umf.h>
 #include <umf/experimental/ctl.h>
 #include <umf/experimental/memory_properties.h>
@@ -28,6 +29,12 @@ typedef umf_memory_provider_handle_t provider_t;
 
 static inline void must(int holds, const char *what) {
   if (!holds) fprintf(stderr, "failed: %s\n", what), exit(1);
+}
+
+static inline double microseconds(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * 1e6 + now.tv_nsec / 1e3;
 }
 
 static inline provider_t os_provider(umf_memory_visibility_t visibility) {

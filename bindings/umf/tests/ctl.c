@@ -23,7 +23,21 @@ static void show_disjoint(pool_t pool) {
            "buckets.1.stats.alloc_pool_num buckets.1.stats.curr_slabs_in_use buckets.1.stats.max_slabs_in_pool");
 }
 
+static void buckets(size_t smallest, int trace) {
+  umf_disjoint_pool_params_handle_t params;
+  MUST(umfDisjointPoolParamsCreate(&params) || umfDisjointPoolParamsSetMinBucketSize(params, smallest));
+  MUST(umfDisjointPoolParamsSetTrace(params, trace));
+  pool_t pool = make_pool(umfDisjointPoolOps(), os_provider(UMF_MEM_MAP_PRIVATE), params);
+  show_all("pool.by_handle", pool, "buckets.count buckets.0.size buckets.1.size buckets.2.size buckets.5.size");
+  void *kept = umfPoolMalloc(pool, 20);
+  for (int i = 0; i < 5; i++) MUST(umfFree(umfPoolMalloc(pool, 100)));
+  show_disjoint(pool);
+  SHOW(umfCtlGet("umf.pool.by_handle.{}.params.pool_trace", &trace, sizeof trace, pool) ? -1 : trace);
+  MUST(umfFree(kept) || umfPoolDestroy(pool) || umfDisjointPoolParamsDestroy(params));
+}
+
 int main(void) {
+  buckets(1, 0), buckets(16, 2), buckets(256, 3);
   provider_t provider = os_provider(UMF_MEM_MAP_PRIVATE);
   umf_disjoint_pool_params_handle_t params;
   umf_disjoint_pool_shared_limits_handle_t limits;
@@ -32,12 +46,12 @@ int main(void) {
   MUST(umfDisjointPoolParamsSetName(params, "mine"));
   pool_t pool = make_pool(umfDisjointPoolOps(), provider, params);
   show_all("pool.by_handle", pool,
-           "params.slab_min_size params.max_poolable_size params.capacity params.min_bucket_size params.pool_trace "
+           "params.slab_min_size params.max_poolable_size params.capacity params.min_bucket_size "
            "buckets.count buckets.0.size buckets.{}.size buckets.7.size buckets.999.size stats.nothing nothing stats");
   void *blocks[30];
   for (int i = 0; i < 30; i++) blocks[i] = umfPoolMalloc(pool, i < 10 ? 90 : i < 29 ? 100000 : 3 * MIB);
   show_disjoint(pool);
-  show_all("provider.by_handle", provider, "stats.allocated_memory stats.peak_memory params.ipc_enabled nothing");
+  show_all("provider.by_handle", provider, "stats.allocated_memory stats.peak_memory params.ipc_enabled");
   for (int i = 0; i < 30; i++) MUST(umfFree(blocks[i]));
   show_disjoint(pool);
   show_all("pool.by_name", "mine", "stats.reserved_memory count 0.stats.alloc_count 1.stats.alloc_count");

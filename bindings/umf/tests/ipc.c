@@ -2,16 +2,9 @@
 #include "common.h"
 #include <sys/prctl.h>
 #include <sys/wait.h>
-#include <time.h>
 #include <unistd.h>
 
 #define BLOCKS 200
-
-static double microseconds(void) {
-  struct timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  return now.tv_sec * 1e6 + now.tv_nsec / 1e3;
-}
 
 static pool_t pool_for(int kind, const char *path) {
   const umf_memory_pool_ops_t *ops[] = {umfProxyPoolOps(), umfDisjointPoolOps(), umfScalablePoolOps()};
@@ -52,7 +45,7 @@ static void share(int kind, int timed) {
   char *blocks[BLOCKS];
   size_t size;
   for (int i = 0; i < BLOCKS; i++) {
-    blocks[i] = memset(umfPoolMalloc(pool, 1000), i, 1000);
+    blocks[i] = memset(umfPoolMalloc(pool, 4096), i, 4096);
     MUST(umfGetIPCHandle(blocks[i] + 100, &handles[i], &size));
     ASSERT(write(ends[1], handles[i], size) == (ssize_t)size);
   }

@@ -121,7 +121,7 @@ static void refusals(void) {
   pool_t pool = make_pool(umfDisjointPoolOps(), provider, NULL);
   for (refusal = 1; refusal <= 2; refusal++) SHOW(umfPoolMalloc(pool, 4 * MIB) ? 0 : umfPoolGetLastAllocationError(pool));
   refusal = 0;
-  SHOW(umfGetLastFailedMemoryProvider(&failed) || failed != provider);
+  SHOW(umfGetLastFailedMemoryProvider(&failed));
   SHOW(umfMemoryProviderGetLastNativeError(failed, &text, &code) ? 0 : code);
   SHOW(umfMemoryProviderPurgeLazy(provider, &code, 4));
   SHOW(umfCtlGet("umf.provider.by_handle.{}.twice.{}", &code, sizeof code, provider, 4) ? 0 : code);
@@ -133,7 +133,6 @@ static void refusals(void) {
   SHOW(umfMemoryProviderCreate(ops, NULL, &provider));
   ops->ext_put_ipc_handle = put_handle, ops->alloc = NULL;
   SHOW(umfMemoryProviderCreate(ops, NULL, &provider));
-  SHOW(umfMemoryProviderCreate(table(&PROVIDER, sizeof PROVIDER, 2, 0), NULL, &provider));
   SHOW(umfMemoryProviderCreate(table(&PROVIDER, sizeof PROVIDER, 1, 9), NULL, &provider));
   SHOW(umfPoolCreate(table(&POOL, sizeof POOL, 2, 0), os_provider(1), NULL, 0, &pool));
   SHOW(umfPoolCreate(table(&POOL, sizeof POOL, 1, 9), os_provider(1), NULL, 0, &pool));

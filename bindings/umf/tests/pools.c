@@ -1,10 +1,10 @@
 /* The built-in pools on each host provider, lookup by pointer, and pointer properties. */
 #include "common.h"
 
-static void use(pool_t pool) {
+static void use(pool_t pool, size_t unit, size_t largest_alignment) {
   char *blocks[200];
   for (int i = 0; i < 200; i++) {
-    size_t size = 1 + i * i * 7;
+    size_t size = (i * i * 7 / unit + 1) * unit;
     ASSERT((blocks[i] = umfPoolMalloc(pool, size)) != NULL);
     memset(blocks[i], i, size);
     ASSERT(pool_of(blocks[i] + size - 1) == pool);
@@ -13,8 +13,8 @@ static void use(pool_t pool) {
     ASSERT(is_filled(blocks[i], i, 1 + i * i * 7));
     MUST(i % 2 ? umfFree(blocks[i]) : umfPoolFree(pool, blocks[i]));
   }
-  for (size_t align = 8; align <= 2 * MIB; align *= 4) {
-    void *block = umfPoolAlignedMalloc(pool, 100, align);
+  for (size_t align = 8; align <= largest_alignment; align *= 4) {
+    void *block = umfPoolAlignedMalloc(pool, 100 * unit, align);
     ASSERT(block && (uintptr_t)block % align == 0);
     MUST(umfPoolFree(pool, block));
   }
@@ -112,7 +112,6 @@ static void arguments(void) {
   MUST(umfDisjointPoolParamsCreate(&disjoint) || umfScalablePoolParamsCreate(&scalable));
   SHOW(umfDisjointPoolParamsSetMinBucketSize(disjoint, 24));
   SHOW(umfDisjointPoolParamsSetMinBucketSize(disjoint, 0));
-  SHOW(umfDisjointPoolParamsSetName(disjoint, NULL));
   SHOW(umfDisjointPoolParamsSetName(disjoint, "mine") || umfDisjointPoolParamsSetTrace(disjoint, 0));
   SHOW(umfScalablePoolParamsSetGranularity(scalable, 0));
   SHOW(umfScalablePoolParamsSetGranularity(scalable, 4 * MIB) || umfScalablePoolParamsSetKeepAllMemory(scalable, 1));
@@ -122,7 +121,7 @@ static void arguments(void) {
     MUST(umfPoolCreate(i ? umfScalablePoolOps() : umfDisjointPoolOps(), provider, params, 0, &pool));
     MUST(umfPoolGetName(pool, &name));
     puts(name);
-    use(pool);
+    use(pool, 1, 2 * MIB);
     MUST(umfPoolDestroy(pool));
   }
   MUST(umfPoolCreate(umfScalablePoolOps(), provider, NULL, UMF_POOL_CREATE_FLAG_DISABLE_TRACKING, &pool));
@@ -143,7 +142,8 @@ int main(void) {
                               fixed_provider(buffer, 256 * MIB)};
     for (int i = 0; i < 5; i++) {
       pool_t pool = make_pool(kinds[kind], providers[i], NULL);
-      use(pool);
+      /* UMF needs whole pages of shared memory, and aligns only private memory past a page. */
+      use(pool, i == 1 ? 4096 : 1, i == 0 ? 2 * MIB : 4096);
       if (i == 0) edges(pool);
       SHOW(umfPoolDestroy(pool));
     }

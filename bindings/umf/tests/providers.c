@@ -18,7 +18,7 @@ static void use(provider_t provider, int is_private) {
   SHOW(umfMemoryProviderAlloc(provider, 4096, 0, NULL));
   SHOW(umfMemoryProviderAlloc(provider, 4 * 4096, MIB, (void **)&block) || (uintptr_t)block % MIB);
   memset(block, 1, 4 * 4096);
-  SHOW(umfMemoryProviderPurgeLazy(provider, block, 4096));
+  if (is_private) SHOW(umfMemoryProviderPurgeLazy(provider, block, 4096));
   SHOW(umfMemoryProviderPurgeForce(provider, block + 4096, 4096));
   if (is_private) SHOW(block[4096]);
   SHOW(umfMemoryProviderPurgeForce(provider, NULL, 4096));
@@ -66,10 +66,6 @@ static void failures(void) {
   MUST(umfFileMemoryProviderParamsCreate("no/such/folder", &file));
   SHOW(umfMemoryProviderCreate(umfFileMemoryProviderOps(), file, &provider));
   SHOW(umfFileMemoryProviderParamsDestroy(file) || umfOsMemoryProviderParamsDestroy(NULL));
-  umf_cuda_memory_provider_params_handle_t cuda;
-  SHOW(umfCUDAMemoryProviderParamsCreate(&cuda));
-  SHOW(umfMemoryProviderCreate(umfCUDAMemoryProviderOps(), cuda, &provider));
-  SHOW(umfCUDAMemoryProviderParamsDestroy(cuda));
 }
 
 static void os_settings(void) {

@@ -41,6 +41,8 @@ pub(super) struct Bucket {
     reciprocal: u64,
     kept: u32,
     capacity: u32,
+    peak_kept: u32,
+    peak_in_use: u32,
     allocations: u64,
     frees: u64,
     shared: Option<SharedLimit>,
@@ -61,6 +63,8 @@ impl Bucket {
             reciprocal: u64::MAX / block_size as u64 + 1,
             blocks_per_slab,
             kept: 0,
+            peak_kept: 0,
+            peak_in_use: 0,
             capacity: if blocks_per_slab > 1 { values.capacity.min(1) } else { values.capacity },
             allocations: 0,
             frees: 0,
@@ -124,6 +128,7 @@ impl Bucket {
             }
             slab.is_kept = !is_spare;
             self.kept += !is_spare as u32;
+            self.peak_kept = self.peak_kept.max(self.kept);
         }
         slab.links[index] = std::mem::replace(&mut slab.first_free, index as u32);
         let (was_full, first) = (slab.live == self.blocks_per_slab, self.open);
@@ -151,6 +156,8 @@ impl Bucket {
         let (links, next) = ((1..=self.blocks_per_slab).collect(), std::mem::replace(&mut self.open, id as u32));
         self.slabs[id] = Slab { chunk: Some(chunk.into()), address: chunk.address, links, next, ..Slab::default() };
         self.slabs[next as usize].previous = id as u32;
+        // A slab is added only when all are in use, so this is where the peak is reached.
+        self.peak_in_use = self.peak_in_use.max(self.stats().slabs_in_use as u32);
         id
     }
 
@@ -201,6 +208,8 @@ impl Bucket {
             misses: self.misses,
             slabs_in_use: self.slabs.len().saturating_sub(1) - self.vacant.len() - self.kept as usize,
             slabs_kept: self.kept as usize,
+            peak_slabs_in_use: self.peak_in_use as usize,
+            peak_slabs_kept: self.peak_kept as usize,
         }
     }
 }

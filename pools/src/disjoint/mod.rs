@@ -258,6 +258,8 @@ impl Strategy for Disjoint {
                 misses: a.misses + b.misses,
                 slabs_in_use: a.slabs_in_use + b.slabs_in_use,
                 slabs_kept: a.slabs_kept + b.slabs_kept,
+                peak_slabs_in_use: a.peak_slabs_in_use + b.peak_slabs_in_use,
+                peak_slabs_kept: a.peak_slabs_kept + b.peak_slabs_kept,
                 ..a
             })
         };

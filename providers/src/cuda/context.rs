@@ -25,6 +25,19 @@ impl Drop for Primary {
     }
 }
 
+/// The calling thread's context and its device, or zeros.
+pub fn current_cuda_context() -> Result<(usize, i32)> {
+    let (api, mut context, mut device) = (Api::get()?, null_mut(), 0);
+    // SAFETY: the outputs are writable.
+    unsafe {
+        cu!(api, cuCtxGetCurrent(&mut context))?;
+        if !context.is_null() {
+            cu!(api, cuCtxGetDevice(&mut device))?;
+        }
+    }
+    Ok((context as usize, device))
+}
+
 impl Context {
     pub(super) fn open(params: &ProviderParams) -> Result<Arc<Self>> {
         let api = Api::get()?;

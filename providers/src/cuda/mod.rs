@@ -10,6 +10,7 @@ use crate::{Access, Advice, Device, Error, Location, MemoryKind, OwnedStream, Pa
 use crate::{ProviderKind, ProviderParams, Result, Stream, Streams, sys};
 use api::{Api, Handle, created, cu};
 use context::Context;
+pub use context::current_cuda_context;
 pub(crate) use sharing::import;
 use std::{ffi::CStr, ptr::NonNull, sync::Arc};
 

@@ -5,7 +5,7 @@ mod handles;
 mod streams;
 
 use crate::{
-    Access, DriverContext, Error, ErrorKind, MemoryKind, Provider, ProviderInfo, ProviderParams, Result, Streams,
+    Access, DriverContext, Error, ErrorKind, MemoryKind, Provider, ProviderInfo, ProviderParams, Result, Streams, lock,
 };
 pub(crate) use context::{create_context, devices};
 use handles::{EVENT, Owned, cl};
@@ -23,6 +23,8 @@ pub(crate) struct Svm {
     queue: Arc<Owned>,
     /// Queues that have been given an id. Holding a reference keeps the driver from reusing their handles.
     known_queues: Mutex<HashMap<usize, (u64, Owned)>>,
+    /// Held around allocations, frees and commands: NVIDIA's driver can crash when threads overlap them.
+    turn: Mutex<()>,
     context: DriverContext,
 }
 
@@ -51,12 +53,14 @@ impl Svm {
             device: device as usize,
             queue: Arc::new(streams::create_queue(&context, device)?),
             known_queues: Mutex::default(),
+            turn: Mutex::default(),
             context,
         })
     }
 
     /// Queues one command and waits for it.
     fn run(&self, name: &'static str, enqueue: impl FnOnce(cl_command_queue) -> Result<cl_event, i32>) -> Result<()> {
+        let _turn = lock(&self.turn);
         streams::wait(&Owned::new(name, EVENT, || enqueue(self.queue.raw()))?)
     }
 }
@@ -75,6 +79,7 @@ unsafe impl Provider for Svm {
                 "the size is above the device's CL_DEVICE_MAX_MEM_ALLOC_SIZE",
             ));
         }
+        let _turn = lock(&self.turn);
         // The call has no error code. Its arguments are known to be valid, so a failure means that memory ran out.
         // SAFETY: the context is alive.
         let allocate =
@@ -84,6 +89,7 @@ unsafe impl Provider for Svm {
     }
 
     unsafe fn free(&self, ptr: NonNull<u8>, _size: usize) -> Result<()> {
+        let _turn = lock(&self.turn);
         // SAFETY: the caller's promise.
         cl("clSVMFree", || unsafe { memory::svm_free(self.context.as_raw(), ptr.as_ptr().cast()) })
     }

@@ -1,0 +1,20 @@
+/* The calls with variable arguments, which stable Rust cannot define. ctl.rs does the work. */
+#include <stdarg.h>
+#include <stddef.h>
+
+int umpool_ctl(int query, const char *path, void *value, size_t size, va_list *arguments);
+
+size_t umpool_ctl_next(va_list *arguments) { return va_arg(*arguments, size_t); }
+
+#define QUERY(name, query)                                         \
+  int name(const char *path, void *value, size_t size, ...) {      \
+    va_list arguments;                                             \
+    va_start(arguments, size);                                     \
+    int result = umpool_ctl(query, path, value, size, &arguments); \
+    va_end(arguments);                                             \
+    return result;                                                 \
+  }
+
+QUERY(umfCtlGet, 0)
+QUERY(umfCtlSet, 1)
+QUERY(umfCtlExec, 2)
