@@ -120,12 +120,11 @@ unsafe impl Provider for Fixed {
     }
 
     unsafe fn purge(&self, ptr: NonNull<u8>, len: usize) -> Result<()> {
-        // SAFETY: as in `forward`.
-        if self.may_purge {
-            unsafe { self.outer.purge(ptr, len) }
-        } else {
-            Err(Error::unsupported("this region cannot be purged"))
+        if !self.may_purge {
+            return Err(Error::unsupported("this region cannot be purged"));
         }
+        // SAFETY: as in `forward`.
+        unsafe { self.outer.purge(ptr, len) }
     }
 
     forward! {

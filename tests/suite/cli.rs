@@ -212,3 +212,16 @@ fn import_ur_follows_the_settings_rules() {
     );
     shell.fails(&["import-ur", "1;lots"], 2, "not a size");
 }
+
+#[test]
+fn stress_runs_each_pool_of_a_config_under_its_limit() {
+    let shell = Shell::new();
+    let pools = "pools.device = { provider = 'gpu', limit = '32MiB' }\npools.host.provider = 'ram'\n";
+    shell.write("two.toml", format!("providers.gpu.kind = 'sim'\nproviders.ram.kind = 'os'\n{pools}"));
+    let (status, text, errors) =
+        shell.run(&["stress", "--config", "two.toml", "--seconds", "1", "--seed", "7", "--json"]);
+    let outcomes: Vec<Value> = serde_json::from_str(&text).unwrap();
+    assert_eq!((status, outcomes.len()), (0, 2), "{errors}");
+    assert!(outcomes.iter().all(|outcome| outcome["seed"] == 7 && outcome["error"].is_null()));
+    assert_eq!(shell.run(&["stress", "--seconds", "0"]).0, 2);
+}

@@ -9,7 +9,7 @@ use crate::pool::not_live;
 use crate::proxy::Proxy;
 use crate::source::{Chunk, Source, persist};
 use crate::strategy::{Request, Strategy, Usage, last_byte};
-use crate::sync::{Lock, platform::thread_hash};
+use crate::sync::{Lock, platform::thread_number};
 use crate::{Block, BucketStats, PoolKind, Stats};
 use bucket::Bucket;
 pub use shared_limit::SharedLimit;
@@ -109,7 +109,7 @@ impl Disjoint {
         if align > self.slab_alignment {
             (align <= PAGE).then_some(bucket + self.sizes)
         } else if self.buckets.get(bucket)?.is_contended() && bucket < self.small_sizes {
-            Some(self.first_copy + thread_hash(COPIES.ilog2()) * self.sizes + bucket)
+            Some(self.first_copy + thread_number() % COPIES * self.sizes + bucket)
         } else {
             Some(bucket)
         }

@@ -33,6 +33,15 @@ pub(crate) fn thread_hash(bits: u32) -> usize {
     thread().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (usize::BITS - bits)
 }
 
+/// The number of each thread's seat, by the thread's hash.
+static NUMBERS: [AtomicU8; 4096] = [const { AtomicU8::new(0) }; _];
+
+/// A hint that spreads threads evenly: those that run together mostly have distinct, low numbers.
+#[inline(always)]
+pub(crate) fn thread_number() -> usize {
+    NUMBERS[thread_hash(NUMBERS.len().ilog2())].load(Relaxed).into()
+}
+
 /// What one thread tells others about the locks it holds. Seats are reused and never freed.
 #[repr(align(128))]
 pub(super) struct Seat {
@@ -103,6 +112,8 @@ fn claim_seat() -> Option<&'static Seat> {
         SEATS.fetch_update(SeqCst, Acquire, link).ok().map(|_| seat)
     })?;
     SEAT.set(Some(seat));
+    let older = seats().skip_while(|other| !std::ptr::eq(*other, seat)).skip(1).count();
+    NUMBERS[thread_hash(NUMBERS.len().ilog2())].store(older as u8, Relaxed);
     // Without the hook, the seat and the thread's caches pass to a later thread with the same thread pointer.
     PROCESS.exit_hook.map(ExitHook::arm);
     Some(seat)

@@ -5,9 +5,12 @@ mod compare;
 mod import_ur;
 mod inspect;
 mod output;
+#[cfg(test)]
+mod properties;
 mod replay;
 mod report;
 mod simulate;
+mod stress;
 mod trace;
 mod tune;
 mod verify;
@@ -50,6 +53,8 @@ enum Command {
     Tune(tune::Options),
     /// Time small-block and large-block workloads on pools, beside their raw providers
     Bench(bench::Options),
+    /// Run threads, streams, limits and trims at random on pools, and check every block
+    Stress(stress::Options),
     /// Turn Unified Runtime's pool setting, UR_L0_USM_ALLOCATOR, into a config file
     ImportUr {
         /// Such as '1;32M;host:1M,4,64K;device:1M,4,64K;shared:0,0,2M'
@@ -72,6 +77,7 @@ fn run(command: Command) -> Result<()> {
         Command::Report(options) => report::run(&options),
         Command::Tune(options) => tune::run(&options),
         Command::Bench(options) => bench::run(&options),
+        Command::Stress(options) => stress::run(&options),
         Command::ImportUr { setting, output: None } => output::print(import_ur::convert(&setting)?.trim_end()),
         Command::ImportUr { setting, output: Some(path) } => output::save(&path, import_ur::convert(&setting)?),
         Command::Completions { shell } => {

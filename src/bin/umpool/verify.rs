@@ -29,7 +29,7 @@ impl Claims {
     }
 }
 
-fn corrupt(text: String) -> Error {
+pub fn corrupt(text: String) -> Error {
     Error::new(ErrorKind::Corruption, text)
 }
 
