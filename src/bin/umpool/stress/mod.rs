@@ -52,19 +52,21 @@ fn resident_bytes() -> usize {
 }
 
 fn strain(pool: &dyn Pool, threads: u16, time: Duration, tick: impl Fn(Duration), outcome: &mut Outcome) -> Result<()> {
-    let (rounds, mut rng) = (time.div_duration_f64(ROUND).max(2.0) as u32, fastrand::Rng::with_seed(outcome.seed));
-    for round in 0..rounds {
-        Round::run(pool, threads, Instant::now() + time / rounds, &mut rng, &mut outcome.counts)?;
+    let (began, mut rng) = (Instant::now(), fastrand::Rng::with_seed(outcome.seed));
+    // Emptying the pool takes long on a busy device, so the clock decides how many rounds there are.
+    while began.elapsed() < time {
+        let start = Instant::now();
+        Round::run(pool, threads, (start + ROUND.min(time / 2)).min(began + time), &mut rng, &mut outcome.counts)?;
         pool.trim(0)?;
         let stats = pool.stats();
         if stats.live_blocks + stats.pending_bytes + stats.held_bytes != 0 {
             return Err(corrupt(format!("with every block freed and the pool trimmed, it still has {stats:?}")));
         }
         outcome.resident_bytes_at_end = resident_bytes();
-        if round < rounds / 2 {
+        if start < began + time / 2 {
             outcome.resident_bytes_halfway = outcome.resident_bytes_at_end;
         }
-        tick(time / rounds);
+        tick(start.elapsed());
     }
     Ok(())
 }
