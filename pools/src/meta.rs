@@ -26,13 +26,11 @@ impl<T> MetaVec<T> {
         let needed = (self.len + more).checked_mul(size_of::<T>()).ok_or_else(Error::too_large)?;
         if needed > self.bytes {
             let bytes = needed.max(self.bytes * 2).next_multiple_of(sys::page_size());
-            self.items = match self.bytes {
-                0 => sys::map(bytes, align_of::<T>())?,
-                // SAFETY: the mapping is ours, and `&mut self` shows that no item is borrowed.
-                old => unsafe { sys::remap(self.items.cast(), old, bytes) }?,
-            }
-            .cast();
-            self.bytes = bytes;
+            // A copy, because ThreadSanitizer does not follow `mremap`. The old mapping goes with the old value.
+            let items = sys::map(bytes, align_of::<T>())?.cast();
+            // SAFETY: the new mapping has room for the items, and they are no longer counted in the old one.
+            unsafe { self.items.copy_to_nonoverlapping(items, self.len) };
+            *self = Self { items, len: std::mem::take(&mut self.len), bytes };
         }
         Ok(())
     }

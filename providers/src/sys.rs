@@ -106,17 +106,6 @@ pub unsafe fn unmap(at: NonNull<u8>, len: usize) -> Result<()> {
     check("munmap", unsafe { libc::munmap(at.as_ptr().cast(), len) })
 }
 
-/// Grows a mapping from [`map`], which may move.
-///
-/// # Safety
-/// The caller owns the mapping and keeps no pointer into it.
-pub unsafe fn remap(at: NonNull<u8>, len: usize, new_len: usize) -> Result<NonNull<u8>> {
-    // SAFETY: the caller's promise.
-    let moved = unsafe { libc::mremap(at.as_ptr().cast(), len, new_len, libc::MREMAP_MAYMOVE) };
-    check("mremap", if moved == libc::MAP_FAILED { -1 } else { 0 })?;
-    NonNull::new(moved.cast()).ok_or_else(|| Error::null("mremap"))
-}
-
 /// Changes what may be done with pages.
 ///
 /// # Safety
