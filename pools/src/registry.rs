@@ -33,6 +33,8 @@ pub struct PointerProperties {
 }
 
 /// Finds the live block that holds `address`, in any pool. Where pools nest, it is the inner one.
+///
+/// It holds each pool while it asks it, so a pool that another thread drops meanwhile goes a moment later.
 pub fn lookup(address: usize) -> Option<PointerProperties> {
     let pools = POOLS.lock().clone();
     // An inner pool is made after the pool that it lives in.

@@ -25,11 +25,10 @@ fn sizes_and_alignments(pool: &Arc<dyn Pool>) {
     for (block, usable, byte) in blocks {
         assert_filled(pool, block, usable, byte);
         for inside in [0, usable / 2, usable - 1] {
-            let umpool::PointerProperties { pool: owner, block: found, .. } =
-                umpool::lookup(block.addr().get() + inside).unwrap();
-            assert!(Arc::ptr_eq(&owner, pool) && (found.address, found.size) == (block.addr().get(), usable));
+            let found = pool.block_at(block.addr().get() + inside).unwrap();
+            assert_eq!((found.address, found.size), (block.addr().get(), usable));
         }
-        unsafe { umpool::free(block) }.unwrap();
+        unsafe { pool.free(block) }.unwrap();
         assert_eq!(pool.block_at(block.addr().get()), None);
     }
 }

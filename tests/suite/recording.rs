@@ -54,7 +54,7 @@ fn threads_that_pass_addresses_around_leave_a_valid_order() {
                 let block = pool.alloc(size % 7 * 100, 0).unwrap();
                 shared.lock().unwrap().insert(0, block.addr());
                 let other = std::ptr::NonNull::with_exposed_provenance(shared.lock().unwrap().pop().unwrap());
-                unsafe { umpool::free(other) }.unwrap();
+                unsafe { pool.free(other) }.unwrap();
             }
         };
         std::thread::scope(|scope| drop([(); 4].map(|()| scope.spawn(churn))));

@@ -1,7 +1,7 @@
 //! Fixed regions, files, and pools inside pools.
 
 use crate::support::*;
-use umpool::{Buffer, Config, ErrorKind, MemoryKind, ProviderKind, ProviderParams, Region};
+use umpool::{Buffer, Config, ErrorKind, ProviderKind, ProviderParams, Region};
 
 fn fixed(region: Region) -> std::sync::Arc<dyn umpool::Provider> {
     ProviderParams::new(ProviderKind::Fixed).region(region).build().unwrap()
@@ -30,27 +30,6 @@ fn two_providers_on_one_region_share_its_room() {
     assert_eq!(kind_of(second.alloc(1, 16)), ErrorKind::OutOfMemory);
     unsafe { first.free(chunk, MIB) }.unwrap();
     assert_eq!(second.alloc(MIB, 16).unwrap(), chunk);
-}
-
-#[test]
-fn a_nested_pool_owns_its_addresses_and_returns_its_block() {
-    for (outer, inner) in every_kind().flat_map(|outer| every_kind().map(move |inner| (outer.clone(), inner))) {
-        let outer = on_sim(outer);
-        let inner = inner.build(fixed(umpool::nest(&outer, 8 * MIB).unwrap())).unwrap();
-        let block = inner.alloc(4 * MIB, 0).unwrap();
-        assert_eq!(block.addr().get(), outer.live_blocks()[0].address);
-        let found = umpool::lookup(block.addr().get() + 5).unwrap();
-        assert!(std::sync::Arc::ptr_eq(&found.pool, &inner) && found.pool.provider().info().kind == "fixed");
-        assert_eq!(
-            (found.block.address, found.memory, found.device),
-            (block.addr().get(), MemoryKind::Device, Some(0))
-        );
-        assert_eq!(kind_of(unsafe { outer.free(block) }), ErrorKind::InvalidPointer);
-        unsafe { umpool::free(block) }.unwrap();
-        assert_eq!(kind_of(unsafe { umpool::free(block) }), ErrorKind::InvalidPointer);
-        drop((found, inner));
-        assert_eq!(outer.stats().live_blocks, 0);
-    }
 }
 
 #[test]

@@ -51,12 +51,6 @@ pub unsafe extern "C" fn umpool_realloc(
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn umpool_free_any(ptr: Option<NonNull<u8>>) -> c_int {
-    // SAFETY: the caller's promise.
-    status(|| ptr.map_or(Ok(()), |ptr| unsafe { api::free(ptr) }))
-}
-
-#[unsafe(no_mangle)]
 pub extern "C" fn umpool_usable_size(handle: Option<&Handle>, ptr: Option<NonNull<u8>>, out: Out<'_, usize>) -> c_int {
     status(|| {
         required(out)?.write(required(handle)?.pool.usable_size(required(ptr)?)?);

@@ -4,6 +4,7 @@
 mod blocks;
 mod devices;
 mod errors;
+mod lookup;
 mod sets;
 mod sharing;
 mod stats;

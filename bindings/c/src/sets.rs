@@ -96,6 +96,7 @@ pub extern "C" fn umpool_memory(handle: Option<&Handle>) -> *const c_char {
 pub extern "C" fn umpool_close(set: Option<Box<Set>>) {
     status(|| {
         drop(set);
+        crate::lookup::wait_for_searches();
         Ok(())
     });
 }

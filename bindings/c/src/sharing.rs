@@ -1,10 +1,10 @@
-//! Blocks shared between processes, and what is known of a pointer.
+//! Blocks shared between processes.
 
 use crate::errors::{required, status};
-use crate::sets::{Handle, Out, Set, handle_of};
+use crate::sets::{Handle, Out};
 use api::{Error, IpcBlock, IpcHandle};
 use std::collections::BTreeMap;
-use std::ffi::{c_char, c_int};
+use std::ffi::c_int;
 use std::ptr::NonNull;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -51,35 +51,5 @@ pub extern "C" fn umpool_ipc_close(ptr: *mut u8) -> c_int {
         }
         drop(open);
         block.map(drop).ok_or_else(|| Error::pointer(ptr.addr(), "is not an open block"))
-    })
-}
-
-#[repr(C)]
-pub struct Properties {
-    base: usize,
-    size: usize,
-    pool: *const Handle,
-    device: i64,
-    provider: [c_char; 32],
-    memory: [c_char; 32],
-}
-
-fn name(text: &str) -> [c_char; 32] {
-    std::array::from_fn(|index| text.as_bytes().get(index).filter(|_| index < 31).map_or(0, |&byte| byte as c_char))
-}
-
-#[unsafe(no_mangle)]
-pub extern "C" fn umpool_lookup(set: Option<&Set>, ptr: *const u8, out: Out<'_, Properties>) -> c_int {
-    status(|| {
-        let found = api::lookup(ptr.addr()).ok_or_else(|| Error::pointer(ptr.addr(), "is in no live block"))?;
-        required(out)?.write(Properties {
-            base: found.block.address,
-            size: found.block.size,
-            pool: handle_of(set, &found.pool),
-            device: found.device.map_or(-1, i64::from),
-            provider: name(found.pool.provider().info().kind),
-            memory: name(found.memory.name()),
-        });
-        Ok(())
     })
 }
