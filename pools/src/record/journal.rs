@@ -1,62 +1,15 @@
 //! Turns events into rows of a file: all of them, or the latest when the pool runs out.
 
+use super::entry::{Action, Entry, HEADER};
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
 use std::fs::{File, TryLockError};
 use std::io::{self, Seek, Write};
 use std::path::PathBuf;
-use umpool_providers::{Error, Result, Stream};
+use umpool_providers::{Error, Result};
 
-const HEADER: &[u8] = b"Thread,Time,Action,Pointer,Size,Stream\n";
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Action {
-    Allocate,
-    Free,
-    Failure,
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct Entry {
-    pub time_us: u64,
-    pub address: usize,
-    pub size: usize,
-    pub stream: Stream,
-    pub thread: u32,
-    pub action: Action,
-}
-
-/// Appends at least `width` digits. `write!` would cost several times what the pool does.
-#[inline(always)]
-fn digits<const BASE: u64>(text: &mut Vec<u8>, mut number: u64, width: usize, then: &[u8]) {
-    let (mut buffer, mut start) = ([b'0'; 20], 20);
-    while number > 0 {
-        start -= 1;
-        buffer[start] = b"0123456789abcdef"[(number % BASE) as usize];
-        number /= BASE;
-    }
-    text.extend_from_slice(&buffer[start.min(20 - width)..]);
-    text.extend_from_slice(then);
-}
-
-impl Entry {
-    fn append_to(self, text: &mut Vec<u8>) {
-        let seconds = self.time_us / 1_000_000;
-        digits::<10>(text, self.thread.into(), 1, b",");
-        digits::<10>(text, seconds / 3600, 2, b":");
-        digits::<10>(text, seconds / 60 % 60, 2, b":");
-        digits::<10>(text, seconds % 60, 2, b".");
-        let action: &[u8] = match self.action {
-            Action::Allocate => b",allocate,0x",
-            Action::Free => b",free,0x",
-            Action::Failure => b",allocate failure,0x",
-        };
-        digits::<10>(text, self.time_us % 1_000_000, 6, action);
-        digits::<16>(text, self.address as u64, 1, b",");
-        digits::<10>(text, self.size as u64, 1, b",0x");
-        digits::<16>(text, self.stream.as_raw().addr() as u64, 1, b"\n");
-    }
-}
+/// Text is written in pieces that stay in the processor's cache.
+const PIECE: usize = 256 << 10;
 
 pub(super) struct Journal {
     path: PathBuf,
@@ -87,6 +40,10 @@ impl Journal {
 
     /// After a failure, gives the warning to log.
     pub(super) fn write(&mut self, entries: impl Iterator<Item = Entry>) -> Result<(), String> {
+        self.write_entries(entries).map_err(|error| format!("the trace {} has stopped: {error}", self.path.display()))
+    }
+
+    fn write_entries(&mut self, entries: impl Iterator<Item = Entry>) -> io::Result<()> {
         for mut entry in entries {
             match entry.action {
                 Action::Allocate => drop(self.live.insert(entry.address, entry)),
@@ -98,12 +55,18 @@ impl Journal {
                 Action::Failure => {}
             }
             // Threads read the clock just before they join the queue.
-            self.time_us = self.time_us.max(entry.time_us);
-            entry.time_us = self.time_us;
-            if self.capacity == 0 { entry.append_to(&mut self.text) } else { self.remember(entry) }
+            self.time_us = self.time_us.max(entry.time);
+            entry.time = self.time_us;
+            if self.capacity == 0 {
+                entry.append_to(&mut self.text)
+            } else {
+                self.remember(entry)
+            }
+            if self.text.len() >= PIECE {
+                self.write_text()?;
+            }
         }
-        let stopped = |error, path: &PathBuf| format!("the trace {} has stopped: {error}", path.display());
-        self.write_text().map_err(|error| stopped(error, &self.path))
+        self.write_text()
     }
 
     fn remember(&mut self, entry: Entry) {
@@ -123,10 +86,10 @@ impl Journal {
             };
         }
         let mut earlier: Vec<_> = earlier.into_values().collect();
-        earlier.sort_unstable_by_key(|entry| (entry.time_us, entry.address));
+        earlier.sort_unstable_by_key(|entry| (entry.time, entry.address));
         self.text = HEADER.to_vec();
-        let time_us = self.latest[0].time_us;
-        let all = earlier.into_iter().map(|entry| Entry { time_us, ..entry }).chain(self.latest.iter().copied());
+        let time = self.latest[0].time;
+        let all = earlier.into_iter().map(|entry| Entry { time, ..entry }).chain(self.latest.iter().copied());
         all.for_each(|entry| entry.append_to(&mut self.text));
     }
 

@@ -1,10 +1,12 @@
 //! Recording a pool's allocations in the layout of RMM's log.
 
+mod clock;
+mod entry;
 mod journal;
 mod queue;
 
 use crate::{Block, OutOfMemoryHandler, Pool, Scope, Stats};
-use journal::Action;
+use entry::Action;
 use queue::Queue;
 use std::path::PathBuf;
 use std::ptr::NonNull;

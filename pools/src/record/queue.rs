@@ -1,11 +1,13 @@
 //! Carries events from the allocating threads to a writer thread, in one order.
 
-use super::journal::{Action, Entry, Journal};
+use super::clock::Clock;
+use super::entry::{Action, Entry};
+use super::journal::Journal;
 use crate::sync::{Lock, fork};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, Mutex, OnceLock, Weak};
 use std::thread::Thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use umpool_providers::{Result, Stream, lock, sys};
 
 const INTERVAL: Duration = Duration::from_millis(10);
@@ -26,7 +28,7 @@ static QUEUES: LazyLock<Lock<Vec<Weak<Queue>>>> = LazyLock::new(|| {
 
 pub(super) struct Queue {
     waiting: Lock<Vec<Entry>>,
-    started: Instant,
+    clock: Clock,
     generation: u32,
     is_stopped: AtomicBool,
     writer: OnceLock<Thread>,
@@ -38,7 +40,7 @@ impl Queue {
     pub(super) fn start(journal: Journal) -> Result<Arc<Self>> {
         let queue = Arc::new(Self {
             waiting: Lock::new(Vec::new()),
-            started: Instant::now(),
+            clock: Clock::start(),
             generation: fork::generation(),
             is_stopped: AtomicBool::new(false),
             writer: OnceLock::new(),
@@ -67,9 +69,9 @@ impl Queue {
         if !self.is_on() {
             return;
         }
-        let (thread, time_us) = (THREAD.with(u32::clone), self.started.elapsed().as_micros() as u64);
+        let (thread, time) = (THREAD.with(u32::clone), self.clock.ticks());
         let mut waiting = self.waiting.lock();
-        waiting.push(Entry { time_us, address, size, stream, thread, action });
+        waiting.push(Entry { time, address, size, stream, thread, action });
         let count = waiting.len();
         drop(waiting);
         match count {
@@ -85,8 +87,11 @@ impl Queue {
         }
         let mut open = lock(&self.journal);
         let Some((journal, batch)) = &mut *open else { return };
-        std::mem::swap(batch, &mut self.waiting.lock());
-        if let Err(warning) = journal.write(batch.drain(..)) {
+        std::mem::swap(batch, &mut self.waiting.visit());
+        let microseconds = self.clock.scale();
+        if let Err(warning) =
+            journal.write(batch.drain(..).map(|entry| Entry { time: microseconds(entry.time), ..entry }))
+        {
             self.is_stopped.store(true, Relaxed);
             *open = None;
             drop(open);

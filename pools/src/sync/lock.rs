@@ -87,6 +87,17 @@ impl<T> Lock<T> {
         })
     }
 
+    /// Takes the lock for a thread that comes rarely, so that the usual one soon has its bias back.
+    pub(crate) fn visit(&self) -> Guard<'_, T> {
+        let guard = self.lock();
+        if guard.biased.is_none() {
+            // SAFETY: `locked` is ours.
+            let streak = unsafe { &mut *self.streak.get() };
+            streak.patience = (streak.patience / 2).max(FIRST_PATIENCE);
+        }
+        guard
+    }
+
     #[cold]
     fn acquire(&self) {
         let mine = platform::seat();
