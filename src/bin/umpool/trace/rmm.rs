@@ -20,12 +20,16 @@ impl<R: Read> Read for Text<R> {
             return Err(io::Error::other("there is more than 1 MiB without a row; is a quote left open?"));
         }
         let (count, mut kept) = (self.input.read(buffer)?, 0);
+        self.since_row += count;
+        if count > 0 && self.last_byte != b'\r' && !buffer[..count].contains(&b'\r') {
+            self.last_byte = buffer[count - 1];
+            return Ok(count);
+        }
         for index in 0..count {
             let byte = buffer[index];
             buffer[kept] = if byte == b'\r' { b'\n' } else { byte };
             kept += ((std::mem::replace(&mut self.last_byte, byte), byte) != (b'\r', b'\n')) as usize;
         }
-        self.since_row += count;
         if kept == 0 && count > 0 { self.read(buffer) } else { Ok(kept) }
     }
 }
