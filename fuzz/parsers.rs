@@ -19,4 +19,6 @@ static CHECK: std::sync::LazyLock<fn(&[u8]) -> bool> =
         _ => panic!("set PARSER to trace, setting or handle"),
     });
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| _ = CHECK(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    CHECK(bytes);
+});
