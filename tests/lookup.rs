@@ -1,6 +1,7 @@
 //! Finding a block's pool from its address.
 //!
 //! A search holds each pool for a moment, and so can delay another test's drop. These tests run apart, and in turn.
+#![allow(clippy::undocumented_unsafe_blocks, reason = "each call frees a block of the test, or is meant to be refused")]
 
 use std::sync::{Arc, Mutex};
 use umpool::{ErrorKind, MemoryKind, Pool, PoolKind, PoolParams, ProviderKind, ProviderParams, Recorder};
