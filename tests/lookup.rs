@@ -17,8 +17,11 @@ fn any_address_in_a_block_leads_to_its_pool() {
     let _turn = TURN.lock();
     let on_both = |&kind| [ProviderKind::Os, ProviderKind::Sim].map(|provider| open(kind, provider));
     let pools: Vec<_> = PoolKind::ALL.iter().flat_map(on_both).collect();
-    for size in [0, 17, 4097, 300_001, (3 << 20) + 1] {
-        for (pool, block) in pools.iter().map(|pool| (pool, pool.alloc(size, 0).unwrap())).collect::<Vec<_>>() {
+    let sizes = [0, 1, 17, 255, 4097, 40_000, 300_001, (3 << 20) + 1];
+    for (size, align) in
+        sizes.into_iter().flat_map(|size| [0, 1, 64, 1024, 64 << 10, 2 << 20].map(|align| (size, align)))
+    {
+        for (pool, block) in pools.iter().map(|pool| (pool, pool.alloc(size, align).unwrap())).collect::<Vec<_>>() {
             let (address, usable) = (block.addr().get(), pool.usable_size(block).unwrap());
             for inside in [0, usable / 2, usable - 1] {
                 let found = umpool::lookup(address + inside).unwrap();
