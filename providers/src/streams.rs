@@ -1,6 +1,7 @@
 //! The optional ability to order work: streams, events and graph capture.
 
 use crate::{Error, Result};
+use std::time::Duration;
 use std::{any::Any, ffi::c_void, sync::Arc};
 
 /// Something kept alive on another's behalf, such as the owner of a raw handle.
@@ -80,6 +81,11 @@ pub unsafe trait Streams: Send + Sync {
     /// The stream is alive and not capturing.
     unsafe fn is_idle(&self, _stream: Stream) -> Result<bool> {
         Ok(false)
+    }
+
+    /// A generous bound on how long an event takes to be done when no work is queued before it.
+    fn event_delay(&self) -> Duration {
+        Duration::from_micros(500)
     }
 
     /// The id of the graph capture that `stream` is part of, if any.

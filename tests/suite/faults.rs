@@ -29,6 +29,8 @@ fn exercise(pool: &Arc<dyn Pool>, [a, b]: [Stream; 2], code: i32, launch: impl F
     again(code, || unsafe { pool.record_use(stitched, a) });
     free(stitched, b);
     free(blocks[3], b);
+    // On `sim`, enough waits on pending work to part the streams into groups.
+    [a, b].into_iter().cycle().take(8).for_each(|stream| free(alloc(16 * MIB, stream), stream));
     let aligned = again(code, || pool.alloc(1000, 2 * MIB));
     again(code, || unsafe { pool.free(aligned) });
     again(code, || pool.trim(0));

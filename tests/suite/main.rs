@@ -19,6 +19,7 @@ mod jemalloc;
 #[cfg(feature = "opencl")]
 mod opencl;
 mod order_model;
+mod overlap;
 mod process;
 mod providers;
 mod recording;

@@ -213,6 +213,15 @@ fn order_holds_under_a_limit_and_while_views_are_evicted() {
 }
 
 #[test]
+fn order_holds_between_groups_of_streams() {
+    for seed in 0..4 {
+        let world = run(&stream_pool(), true, 1, 6, 1000 + seed);
+        assert_eq!((figure(&world.pool, "stream_groups"), world.breaches.load(Relaxed)), (2, 0), "seed {seed}");
+    }
+    assert!(holds_for(stream_pool().overlap_streams(false)) > 20);
+}
+
+#[test]
 fn the_model_catches_a_missing_wait() {
     assert!(run(&stream_pool(), false, 1, 4, 0).breaches.load(Relaxed) > 0);
 }

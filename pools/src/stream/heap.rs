@@ -4,6 +4,7 @@
 //! small blocks, and a *home* lane to which it frees and in which it looks first.
 
 use super::backing::Backing;
+use super::groups::Groups;
 use super::lanes::{FIXED_LANES, SHARED, ScopeLane};
 use super::order::{HOST, Order, Pending};
 use super::slabs::{self, Slabs};
@@ -60,12 +61,15 @@ pub(super) struct Heap {
     live_bytes: usize,
     live_blocks: usize,
     peak_live_bytes: usize,
+    /// The highest peak before the last reset.
+    earlier_peak_bytes: usize,
     pub order: Order,
     pub expects_captures: bool,
     /// Whether streams wait for each other's frees.
     pub waits: bool,
     /// The clock when busy streams last gave up their own lanes.
     pub shared_at: u64,
+    pub groups: Groups,
     pub scopes: Vec<ScopeLane>,
     pub spare_lanes: Vec<LaneId>,
     /// The ranges whose holes are in the nursery's lane.
@@ -87,10 +91,12 @@ impl Heap {
             live_bytes: 0,
             live_blocks: 0,
             peak_live_bytes: 0,
-            order: Order::new(source.provider.clone()),
+            earlier_peak_bytes: 0,
+            order: Order::new(source.provider.clone(), values.overlap_streams),
             expects_captures: false,
             waits: values.cross_stream_wait,
             shared_at: 0,
+            groups: Groups::new(),
             scopes: Vec::new(),
             spare_lanes: Vec::new(),
             nurseries: Vec::new(),
@@ -221,6 +227,8 @@ impl Heap {
         let Some(slot) = slot.filter(|&slot| slot == block.owner || block.kind != SLAB) else { return Ok(false) };
         self.order.record(slot, stream, streams)?;
         let (tag, home) = (self.order.tick(slot), self.owners[slot as usize].home);
+        // A group that kept what another allocates would make that one grow without end.
+        let home = if self.groups.lane_of(slot) == self.groups.lane_of(block.owner) { home } else { SHARED };
         self.give(address, block, |order, old| match slot == block.owner || order.is_after(slot, old) {
             true => (home, tag),
             false => (SHARED, tag.merge(old)),
@@ -271,11 +279,17 @@ impl Heap {
         Usage { live_bytes: self.live_bytes, live_blocks: self.live_blocks, largest_free_bytes }
     }
 
+    /// The most bytes that were ever live, once `more` are.
+    pub(super) fn most_live_bytes(&self, more: usize) -> usize {
+        self.earlier_peak_bytes.max(self.peak_live_bytes).max(self.live_bytes + more)
+    }
+
     pub(super) fn reset_peak(&mut self) {
+        self.earlier_peak_bytes = self.most_live_bytes(0);
         self.peak_live_bytes = self.live_bytes;
     }
 
-    pub(super) fn figures(&self) -> [(&'static str, u64); 8] {
+    pub(super) fn figures(&self) -> [(&'static str, u64); 9] {
         let metadata = self.fit.metadata_bytes() + self.slabs.metadata_bytes() + self.views.metadata_bytes();
         [
             ("peak_live_bytes", self.peak_live_bytes as u64),
@@ -285,6 +299,7 @@ impl Heap {
             ("views_made", self.views.made),
             ("stitched_blocks", self.views.uses),
             ("cross_stream_waits", self.order.waits),
+            ("stream_groups", 1 + self.groups.are_apart() as u64),
             ("scope_free_bytes", self.scope_free_bytes() as u64),
         ]
     }

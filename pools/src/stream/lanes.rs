@@ -1,7 +1,8 @@
 //! The lanes of the heap, and how holes move between them.
 //!
 //! Lanes 0 to 63 are the slots' own, and `HOST` is the host's. Streams that wait share one lane instead, unless they
-//! would wait all the time. An owner that does not wait has in its lane only holes that it comes after.
+//! would wait all the time or are in groups. An owner that does not wait has in its lane only holes that it comes
+//! after.
 
 use super::heap::{Heap, Owner};
 use super::order::{HOST, Pending};
@@ -18,8 +19,10 @@ pub(super) const UNBACKED: LaneId = HOST + 2;
 pub(super) const VIEW_SPACE: LaneId = HOST + 3;
 /// Memory set aside for slabs.
 pub(super) const NURSERY: LaneId = HOST + 4;
+/// The lanes of two groups of streams that overlap.
+pub(super) const GROUPS: [LaneId; 2] = [HOST + 5, HOST + 6];
 /// Later lanes are those of scopes.
-pub(super) const FIXED_LANES: LaneId = HOST + 5;
+pub(super) const FIXED_LANES: LaneId = HOST + 7;
 
 /// Busy streams keep their own lanes for at least this many frees, unless those lanes hold much idle memory.
 const PRIVATE_TICKS: u64 = 1 << 16;
@@ -35,10 +38,10 @@ pub(super) struct ScopeLane {
 impl Heap {
     /// The lanes of free memory that belongs to no scope.
     pub(super) fn open_lanes(&self) -> impl Iterator<Item = LaneId> + use<> {
-        (0..self.order.slots()).chain([HOST, SHARED])
+        (0..self.order.slots()).chain([HOST, SHARED]).chain(GROUPS)
     }
 
-    fn holes_of(&self, lanes: impl Iterator<Item = LaneId>) -> Vec<NodeId> {
+    pub(super) fn holes_of(&self, lanes: impl Iterator<Item = LaneId>) -> Vec<NodeId> {
         lanes.filter(|&lane| !self.fit.is_empty(lane)).flat_map(|lane| self.fit.holes(lane, 0)).collect()
     }
 
@@ -67,15 +70,15 @@ impl Heap {
         let mut holes = self.holes_of([HOST, slot].into_iter());
         if !others.is_empty() && (by_force || is_due) {
             self.shared_at = self.order.clock();
-            self.owners[..HOST as usize].iter_mut().for_each(|owner| owner.home = SHARED);
+            self.send_streams_home();
             holes.extend(others);
         }
-        self.share(holes);
+        self.move_holes(holes, SHARED);
     }
 
-    pub(super) fn share(&mut self, holes: Vec<NodeId>) {
+    pub(super) fn move_holes(&mut self, holes: Vec<NodeId>, lane: LaneId) {
         for hole in holes {
-            self.fit.relane(hole, SHARED, self.fit[hole].tag);
+            self.fit.relane(hole, lane, self.fit[hole].tag);
         }
     }
 

@@ -3,12 +3,14 @@
 //! All state is one [`Heap`] under one lock, which is free of cost to a thread that has it to itself.
 
 mod backing;
+mod groups;
 mod heap;
 mod lanes;
 mod nursery;
 mod order;
 mod place;
 mod slabs;
+mod stalls;
 mod stitch;
 mod views;
 

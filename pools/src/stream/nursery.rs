@@ -4,7 +4,7 @@
 //! another place on each round of a program. So they come from a few ranges that are set aside until memory is short.
 
 use super::heap::Heap;
-use super::lanes::{FIXED_LANES, NURSERY};
+use super::lanes::{FIXED_LANES, NURSERY, SHARED};
 use super::order::HOST;
 use super::place::{Placed, Want};
 use crate::fit::{LaneId, NodeId};
@@ -52,6 +52,6 @@ impl Heap {
     pub(super) fn close_nurseries(&mut self) {
         self.nurseries.clear();
         self.remove_empty_slabs();
-        self.share(self.fit.holes(NURSERY, 0).collect());
+        self.move_holes(self.fit.holes(NURSERY, 0).collect(), SHARED);
     }
 }

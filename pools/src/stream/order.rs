@@ -5,6 +5,7 @@
 //!
 //! Streams given to this module are alive: they are attached, or are arguments of the current call.
 
+use super::stalls::Stalls;
 use crate::fit::{LaneId, Tag};
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -61,10 +62,11 @@ pub(super) struct Order {
     attached: Vec<(Stream, LaneId)>,
     provider: Arc<dyn Provider>,
     pub waits: u64,
+    pub stalls: Stalls,
 }
 
 impl Order {
-    pub(super) fn new(provider: Arc<dyn Provider>) -> Self {
+    pub(super) fn new(provider: Arc<dyn Provider>, counts_stalls: bool) -> Self {
         Self {
             clock: 0,
             settled: 0,
@@ -73,6 +75,7 @@ impl Order {
             after: Box::new([[0; _]; _]),
             slots: Vec::new(),
             attached: Vec::new(),
+            stalls: Stalls::new(provider.streams().filter(|_| counts_stalls).map(Streams::event_delay)),
             provider,
             waits: 0,
         }
@@ -84,6 +87,13 @@ impl Order {
 
     pub(super) fn slots(&self) -> LaneId {
         self.slots.len() as LaneId
+    }
+
+    /// Every slot, in use or not, starting with the one that freed last.
+    pub(super) fn slots_by_recency(&self) -> [usize; SLOTS] {
+        let mut slots = std::array::from_fn(|slot| slot);
+        slots.sort_by_key(|&slot| std::cmp::Reverse(self.last_free[slot]));
+        slots
     }
 
     #[inline]
@@ -225,6 +235,9 @@ impl Order {
                 self.cover(other, streams, false)?;
             }
             let Some((time, event)) = first_cover(&self.slots[other]) else { return Ok(false) };
+            if reached.is_empty() {
+                self.stalls.note_wait(&event)?;
+            }
             // SAFETY: the stream is alive, and callers have seen that it is not capturing.
             unsafe { event.order_before(stream) }?;
             reached.push((other, time));

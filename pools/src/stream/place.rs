@@ -1,7 +1,7 @@
 //! The slow path of allocation: wait for a hole, gather holes, stitch, and only then grow.
 
 use super::heap::{Heap, SPAN, UNIT};
-use super::lanes::{FIXED_LANES, SHARED};
+use super::lanes::{FIXED_LANES, GROUPS, SHARED};
 use super::order::{HOST, Pending};
 use super::slabs;
 use crate::fit::{LaneId, NodeId};
@@ -69,41 +69,61 @@ impl Heap {
         Ok(waited)
     }
 
-    pub(super) fn try_lane(&mut self, lane: LaneId, want: Want) -> Result<Option<Placed>> {
-        let Some((hole, address)) = self.fit.search(lane, want.size, want.align) else { return Ok(None) };
+    fn take_hole(&mut self, hole: NodeId, address: usize, want: Want) -> Result<Placed> {
         if !self.get_behind(want, self.fit[hole].tag)? {
-            return Ok(Some(Placed::Blocked));
+            return Ok(Placed::Blocked);
         }
+        self.adopt(hole, want.taker);
         self.fit.prepare(3)?;
-        Ok(Some(Placed::Node(self.fit.take(hole, address, want.size))))
+        Ok(Placed::Node(self.fit.take(hole, address, want.size)))
+    }
+
+    pub(super) fn try_lane(&mut self, lane: LaneId, want: Want) -> Result<Option<Placed>> {
+        let found = self.fit.search(lane, want.size, want.align);
+        found.map(|(hole, address)| self.take_hole(hole, address, want)).transpose()
+    }
+
+    /// The lane in which a taker stitches and grows.
+    fn lane_of(&self, taker: LaneId) -> LaneId {
+        if self.is_waiter(taker) { self.groups.lane_of(taker) } else { taker }
     }
 
     pub(super) fn place(&mut self, owner: LaneId, want: Want) -> Result<Placed> {
-        let (home, lane) =
-            (self.owners[owner as usize].home, if self.is_waiter(want.taker) { SHARED } else { want.taker });
-        for lane in [home].into_iter().chain((lane != home).then_some(lane)) {
+        self.part_if_stalled();
+        let (home, lane) = (self.owners[owner as usize].home, self.lane_of(want.taker));
+        let reserve = GROUPS.contains(&lane).then_some(SHARED);
+        for lane in [home].into_iter().chain((lane != home).then_some(lane)).chain(reserve) {
             if let Some(placed) = self.try_lane(lane, want)? {
                 return Ok(placed);
             }
         }
         self.close_scopes();
-        self.gather_and_place(lane, want, false).or_else(|error| match error.kind() {
+        self.gather_and_place(want, false).or_else(|error| match error.kind() {
             ErrorKind::OutOfMemory => {
                 self.close_nurseries();
-                self.gather_and_place(lane, want, true)
+                self.join_groups();
+                self.gather_and_place(want, true)
             }
             _ => Err(error),
         })
     }
 
-    fn gather_and_place(&mut self, lane: LaneId, want: Want, by_force: bool) -> Result<Placed> {
-        if lane == SHARED {
-            self.gather_shared(want.taker, by_force)
+    fn gather_and_place(&mut self, want: Want, by_force: bool) -> Result<Placed> {
+        let mut lane = if self.is_waiter(want.taker) {
+            self.gather_shared(want.taker, by_force);
+            SHARED
         } else {
-            self.gather_ready(want.taker)?
-        }
+            self.gather_ready(want.taker)?;
+            want.taker
+        };
         if let Some(placed) = self.try_lane(lane, want)? {
             return Ok(placed);
+        }
+        if lane == SHARED && self.groups.are_apart() {
+            lane = self.make_room_in_group(want);
+            if let Some(placed) = self.try_lane(lane, want)? {
+                return Ok(placed);
+            }
         }
         if want.may_stitch
             && let Some(placed) = self.stitch(lane, want)?
@@ -111,12 +131,7 @@ impl Heap {
             return Ok(placed);
         }
         let hole = self.grow(lane, want.size, want.align, usize::MAX)?;
-        let address = self.fit[hole].address.next_multiple_of(want.align);
-        if !self.get_behind(want, self.fit[hole].tag)? {
-            return Ok(Placed::Blocked);
-        }
-        self.fit.prepare(3)?;
-        Ok(Placed::Node(self.fit.take(hole, address, want.size)))
+        self.take_hole(hole, self.fit[hole].address.next_multiple_of(want.align), want)
     }
 
     /// Gives back free memory whose work is done, until `keep` bytes are held.

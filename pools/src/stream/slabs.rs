@@ -127,8 +127,9 @@ impl Heap {
         slab.free |= 1 << (index % 64);
         if was_full {
             self.link(id);
-        } else if slab.free == slab.all && (slab.previous | slab.next) != NONE {
-            // An owner's only slab of a class stays, so that one block going back and forth costs nothing.
+        } else if slab.free == slab.all && (slab.previous | slab.next) != NONE && !self.groups.are_apart() {
+            // An owner's only slab of a class stays, so that one block going back and forth costs nothing. So do all
+            // while streams are in groups, since a slab that passed from one to the other would tie them.
             self.remove_slab(id);
         }
     }

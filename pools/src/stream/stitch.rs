@@ -33,10 +33,13 @@ impl Heap {
         (self.views.len() > 0 && self.list_holes(lane) >= size).then(|| self.views.find(size))?
     }
 
-    /// The work pending under a view that `find` has just given.
+    /// The holes under a view that `find` has just given.
+    fn holes_under(&self, id: u32, size: usize) -> impl Iterator<Item = NodeId> {
+        self.views[id].prefix(size).filter_map(|range| Some(self.views.holes[self.views.hole_around(&range)?].id))
+    }
+
     fn work_under(&self, id: u32, size: usize) -> Pending {
-        let holes = self.views[id].prefix(size).filter_map(|range| self.views.hole_around(&range));
-        holes.fold(Pending::default(), |work, hole| work.merge(self.fit[self.views.holes[hole].id].tag))
+        self.holes_under(id, size).fold(Pending::default(), |work, hole| work.merge(self.fit[hole].tag))
     }
 
     /// The fast path when no hole fits: a cached view that needs no wait.
@@ -119,6 +122,9 @@ impl Heap {
         };
         if !self.get_behind(want, self.work_under(id, want.size))? {
             return Ok(Some(Placed::Blocked));
+        }
+        for hole in self.holes_under(id, want.size).collect::<Vec<_>>() {
+            self.adopt(hole, want.taker);
         }
         self.claim(id, want.taker, want.size).map(|address| Some(Placed::Stitched(address)))
     }

@@ -6,7 +6,7 @@ use super::{Sim, State};
 use crate::{Event, Keep, OwnedStream, Result, Stream, Streams, lock, sys};
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
-use std::{ops::Range, ptr::NonNull};
+use std::{ops::Range, ptr::NonNull, time::Duration};
 
 /// Stream id to the number of that stream's launches.
 type Clock = BTreeMap<u64, u64>;
@@ -215,6 +215,10 @@ unsafe impl Streams for Sim {
         let mut state = lock(&self.state);
         let clock = state.eager_queue("simStreamQuery", stream)?.after.clone();
         Ok(state.timeline.is_done(&clock))
+    }
+
+    fn event_delay(&self) -> Duration {
+        Duration::ZERO
     }
 
     unsafe fn capture(&self, stream: Stream) -> Result<Option<u64>> {

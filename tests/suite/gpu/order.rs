@@ -49,6 +49,30 @@ fn another_stream_waits_for_a_freed_block_and_the_test_can_tell() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn only_streams_with_work_are_parted_into_groups_and_their_data_survives() {
+    let gpu = gpu();
+    for (attach, has_work) in [(false, false), (false, true), (true, false), (true, true)] {
+        let (pool, streams) = (on_gpu(stream_pool()), [(); 4].map(|()| gpu.stream()));
+        if attach {
+            streams.iter().for_each(|&stream| unsafe { pool.attach(stream, None) }.unwrap());
+        }
+        for (batch, &stream) in (0..40).zip(streams.iter().cycle()) {
+            let size = SIZE * (1 + batch as usize % 3);
+            let block = unsafe { pool.alloc_async(size, 0, stream) }.unwrap();
+            if has_work {
+                gpu.fill(stream, block, size, batch, 0);
+                gpu.check(stream, block, size, batch, 20);
+            }
+            unsafe { pool.free_async(block, stream) }.unwrap();
+            // An event that is still new says nothing about the work before it.
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+        assert_eq!((gpu.saw_wrong_data(), figure(&pool, "stream_groups")), (false, 1 + has_work as usize));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn a_reused_handle_is_another_stream() {
     let gpu = gpu();
     for (params, size) in every_kind().flat_map(|params| [(params.clone(), 4096), (params, SIZE)]) {
