@@ -1,8 +1,11 @@
 /* Calls each function of the header, rightly and wrongly. */
 #undef NDEBUG
 #include <assert.h>
+#include <pthread.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <umpool.h>
 
 static const char CONFIG[] = "providers.ram.kind = 'os'\nproviders.gpu.kind = 'sim'\n"
@@ -93,6 +96,34 @@ static void test_sharing(void) {
   umpool_close(set);
 }
 
+static atomic_int searches;
+
+static void *search_until_it_is_gone(void *address) {
+  umpool_pointer_properties found;
+  while (umpool_lookup(NULL, address, &found) == 0) searches++;
+  return NULL;
+}
+
+/* A search holds the pool, the more so for an address inside the last of many blocks. */
+static void test_closing_under_a_search(void) {
+  for (int round = 0; round < 5; round++) {
+    umpool_set *set;
+    umpool_pool *pool;
+    pthread_t searcher;
+    char *block = NULL;
+    assert(umpool_open("providers.ram.kind = 'os'\npools.main.kind = 'stream'", &set) == 0);
+    assert(umpool_get(set, "main", &pool) == 0);
+    for (int count = 0; count < 4000; count++) assert((block = umpool_alloc(pool, 64 << 10, 0)));
+    searches = 0;
+    assert(pthread_create(&searcher, NULL, search_until_it_is_gone, block + 1) == 0);
+    while (searches < 10) {}
+    assert(msync(block, 1, MS_ASYNC) == 0);
+    umpool_close(set);
+    assert(msync(block, 1, MS_ASYNC) != 0);
+    assert(pthread_join(searcher, NULL) == 0);
+  }
+}
+
 int main(void) {
   umpool_set *set;
   test_opening();
@@ -102,6 +133,7 @@ int main(void) {
   test_streams();
   test_limits();
   test_sharing();
+  test_closing_under_a_search();
   assert(strstr(umpool_stats_json(set), "\"out_of_memory_errors\":1"));
   assert(strstr(umpool_stats_prometheus(set), "umpool_live_bytes{pool=\"device\""));
   umpool_close(set);
