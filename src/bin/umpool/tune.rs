@@ -59,7 +59,7 @@ fn grid(kind: &'static str, keys: &[(&str, &[&str])]) -> Vec<Candidate> {
     })
 }
 
-/// `cross_stream_wait` is left alone: a trace cannot show the overlap that it costs.
+/// `cross_stream_wait` and `overlap_streams` are left alone: a trace cannot show how streams overlap.
 fn candidates() -> Vec<Candidate> {
     let pages = ("page_size", &["", "\"2MiB\"", "\"4MiB\"", "\"8MiB\"", "\"16MiB\"", "\"32MiB\"", "\"128MiB\""][..]);
     let chunks = ("chunk_size", &["", "\"2MiB\"", "\"16MiB\"", "\"512MiB\""][..]);
