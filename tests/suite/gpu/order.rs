@@ -26,11 +26,12 @@ fn take_and_overwrite(gpu: &Gpu, pool: &Arc<dyn Pool>, stream: Stream, size: usi
 }
 
 /// A pool whose waits work, and one whose waits are removed, with whether data should go wrong.
+///
+/// Their streams never part into groups, so that they keep passing the same pages to each other.
 fn with_and_without_waits() -> [(Arc<dyn Pool>, bool); 2] {
-    [
-        (on_gpu(stream_pool()), false),
-        (stream_pool().build(Arc::new(WithoutWaits(provider(ProviderKind::Cuda)))).unwrap(), true),
-    ]
+    let params = stream_pool().overlap_streams(false);
+    let careless = params.build(Arc::new(WithoutWaits(provider(ProviderKind::Cuda)))).unwrap();
+    [(on_gpu(params), false), (careless, true)]
 }
 
 #[test]
