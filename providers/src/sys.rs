@@ -183,6 +183,15 @@ pub fn page_size() -> usize {
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
 
+/// Makes glibc give large blocks back when they are freed. By default it learns to keep those of up to 32 MiB.
+pub fn keep_c_heap_lean() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: no pointer is passed, and the value is glibc's own first one.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10);
+    }
+}
+
 /// The machine's physical memory in bytes.
 pub fn total_memory() -> usize {
     // SAFETY: no pointer is passed.
