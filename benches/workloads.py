@@ -7,6 +7,7 @@ import argparse
 import hashlib
 import json
 import multiprocessing
+import os
 import random
 import time
 from collections.abc import Callable, Iterator
@@ -129,7 +130,16 @@ def timed(run: Round) -> tuple[list[float], float]:
     return [float(output) for output in outputs], step_ms
 
 
-def measure(name: str, options: argparse.Namespace) -> None:
+def take_turns(run: Round, rounds: int, turns: int | None) -> Iterator[tuple[list[float], float]]:
+    """Times each round. Given a file descriptor, it says "ready" after each, and then waits for a byte there."""
+    for _ in range(rounds):
+        yield timed(run)
+        if turns is not None:
+            print("ready", flush=True)
+            os.read(turns, 1)
+
+
+def measure(name: str, options: argparse.Namespace, turns: int | None) -> None:
     torch.manual_seed(7)
     torch.use_deterministic_algorithms(options.deterministic)
     free_at_start, total = torch.cuda.mem_get_info()
@@ -138,7 +148,7 @@ def measure(name: str, options: argparse.Namespace) -> None:
     result: dict[str, Any] = {"workload": name, "allocator": torch.cuda.get_allocator_backend()}
     try:
         run = WORKLOADS[name]()
-        outputs, times = zip(*(timed(run) for _ in range(options.rounds)), strict=True)
+        outputs, times = zip(*take_turns(run, options.rounds, turns), strict=True)
         result["checksum"] = hashlib.sha256(repr(outputs).encode()).hexdigest()[:12]
         result["step_ms"] = [round(step_ms, 3) for step_ms in times]
     except torch.OutOfMemoryError:
@@ -156,11 +166,13 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=4, help="the first is cold")
     parser.add_argument("--deterministic", action="store_true", help="needs CUBLAS_WORKSPACE_CONFIG=:4096:8")
     parser.add_argument("--cap-mib", type=int, help="PyTorch's memory fraction, as a size")
+    parser.add_argument("--turns", action="store_true", help="wait for a byte of input after each round")
     options = parser.parse_args()
+    turns = os.dup(0) if options.turns else None  # a child's own standard input is closed
     tf.logging.set_verbosity_error()
     _ = tf.GPT2LMHeadModel, tf.LlamaForCausalLM, tf.BertModel  # imported once, before the forks
     for name in options.names or WORKLOADS:
-        child = multiprocessing.get_context("fork").Process(target=measure, args=(name, options))
+        child = multiprocessing.get_context("fork").Process(target=measure, args=(name, options, turns))
         child.start()
         child.join()
         if child.exitcode:
