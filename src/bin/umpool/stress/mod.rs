@@ -87,7 +87,7 @@ fn row(outcome: &Outcome) -> [String; 9] {
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    // OpenCL drivers `malloc` as much as each chunk, and what glibc keeps of that would pass for a leak.
+    // An OpenCL driver may `malloc` as much as each chunk, and what glibc keeps of that would pass for a leak.
     umpool_providers::sys::keep_c_heap_lean();
     let config = options.config.as_ref().map_or_else(|| compare::every_kind(ProviderKind::Os), Config::from_path)?;
     let names = compare::chosen_pools(&config, options.pool.as_deref());
