@@ -122,7 +122,7 @@ static void arguments(void) {
     MUST(umfPoolGetName(pool, &name));
     puts(name);
     /* With larger alignments here, UMF's disjoint pool crashes in a free on about one run in three. */
-    use(pool, 1, 4096);
+    use(pool, 1, i ? 2 * MIB : 4096);
     MUST(umfPoolDestroy(pool));
   }
   MUST(umfPoolCreate(umfScalablePoolOps(), provider, NULL, UMF_POOL_CREATE_FLAG_DISABLE_TRACKING, &pool));

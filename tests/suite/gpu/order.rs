@@ -2,7 +2,7 @@ use super::*;
 use crate::support::cuda::{Gpu, gpu};
 use crate::support::wrapped::WithoutWaits;
 use crate::support::*;
-use umpool::Stream;
+use umpool::{PoolParams, Stream};
 
 const SIZE: usize = 8 * MIB;
 
@@ -26,10 +26,7 @@ fn take_and_overwrite(gpu: &Gpu, pool: &Arc<dyn Pool>, stream: Stream, size: usi
 }
 
 /// A pool whose waits work, and one whose waits are removed, with whether data should go wrong.
-///
-/// Their streams never part into groups, so that they keep passing the same pages to each other.
-fn with_and_without_waits() -> [(Arc<dyn Pool>, bool); 2] {
-    let params = stream_pool().overlap_streams(false);
+fn with_and_without_waits(params: PoolParams) -> [(Arc<dyn Pool>, bool); 2] {
     let careless = params.build(Arc::new(WithoutWaits(provider(ProviderKind::Cuda)))).unwrap();
     [(on_gpu(params), false), (careless, true)]
 }
@@ -39,7 +36,7 @@ fn with_and_without_waits() -> [(Arc<dyn Pool>, bool); 2] {
 fn another_stream_waits_for_a_freed_block_and_the_test_can_tell() {
     let gpu = gpu();
     for attach in [false, true] {
-        for (pool, goes_wrong) in with_and_without_waits() {
+        for (pool, goes_wrong) in with_and_without_waits(stream_pool()) {
             let [a, b] = [(); 2].map(|()| gpu.stream());
             attach.then(|| unsafe { pool.attach(a, None).and(pool.attach(b, None)) }.unwrap());
             assert_eq!(free_under_a_slow_check(&gpu, &pool, a, SIZE), take_and_overwrite(&gpu, &pool, b, SIZE));
@@ -152,7 +149,8 @@ fn alternate_aliases(gpu: &Gpu, pool: &Arc<dyn Pool>, [a, b]: [Stream; 2], delay
 #[ignore = "needs a GPU"]
 fn aliases_stay_apart_across_streams_and_the_test_can_tell() {
     let gpu = gpu();
-    for (pool, goes_wrong) in with_and_without_waits() {
+    // Streams in groups would stop passing the same pages to each other.
+    for (pool, goes_wrong) in with_and_without_waits(stream_pool().overlap_streams(false)) {
         alternate_aliases(&gpu, &pool, [gpu.stream(), gpu.stream()], 2);
         assert_eq!(gpu.saw_wrong_data(), goes_wrong);
     }
