@@ -8,6 +8,7 @@ alike, but the driver's count of memory means nothing, and the GPU needs 60 GiB.
 
 import json
 import os
+import statistics
 import subprocess
 import sys
 from collections import deque
@@ -79,6 +80,12 @@ def table(title: str, results: dict[str, list[Result]], cell: Callable[[Result],
         print(f"| {row[0]['workload']} | {' | '.join(cells)} |")
 
 
+def warm_step(result: Result) -> str:
+    """On a busy host, one lucky round can decide the best time, so the median stands beside it."""
+    warm = result["step_ms"][1:]
+    return f"{statistics.median(warm):.2f} ({min(warm):.2f})" if warm else "no warm round"
+
+
 def main() -> None:
     arguments = sys.argv[1:]
     is_pair = any(argument.startswith(("--deterministic", "--cap-mib")) for argument in arguments)
@@ -93,7 +100,7 @@ def main() -> None:
     if not is_pair and "--turns" not in arguments:
         table("The driver's count, MiB", results, lambda result: result["driver_mib"])
     if not is_pair:
-        table("Warm step, ms", results, lambda result: f"{min(result['step_ms']):.2f}")
+        table("Warm step, ms: median (best)", results, warm_step)
 
 
 if __name__ == "__main__":
