@@ -48,6 +48,10 @@ impl Strategy for Proxy {
         &self.source
     }
 
+    fn is_locked_by_caller(&self) -> bool {
+        self.table.is_mine()
+    }
+
     fn alloc(&self, request: Request) -> Result<usize> {
         let chunk = self.source.take(request.size, request.align)?;
         self.table.lock().insert(chunk);

@@ -58,7 +58,11 @@ pub trait Strategy: Send + Sync + 'static {
 
     fn source(&self) -> &Source;
 
-    /// The fast path of `alloc`. It sees unchecked arguments, and must refuse in a forked child that cannot use it.
+    /// Whether the calling thread holds one of its locks, as it does when a provider calls back.
+    fn is_locked_by_caller(&self) -> bool;
+
+    /// The fast path of `alloc`. It sees unchecked arguments. It must refuse in a forked child that cannot use it, and
+    /// if it needs a lock that the caller holds.
     #[inline(always)]
     fn take(&self, _size: usize, _align: usize) -> Option<NonZeroUsize> {
         None

@@ -83,8 +83,7 @@ fn a_visitor_and_the_owner_are_never_inside_together() {
             let quick = other.0.enter_quickly().map(|_inside| bump(&other.1));
             quick.iter().count() + other.0.enter().map(|_inside| bump(&other.1)).iter().count()
         });
-        shared.0.close();
-        platform::heavy_fence();
+        shared.0.close().then(platform::heavy_fence);
         shared.0.wait_for_owner();
         bump(&shared.1);
         shared.0.open();
@@ -106,5 +105,21 @@ fn a_biased_lock_excludes_while_its_bias_is_taken_away() {
         (0..2).for_each(|_| bump(&lock.lock()));
         other.join().unwrap();
         assert_eq!(lock.lock().with(|count| unsafe { *count }), 4);
+    });
+}
+
+#[test]
+fn no_way_of_holding_a_lock_lets_its_thread_in_again() {
+    with_and_without_membarrier(|| {
+        let (lock, other) = (lock::Lock::new(()), lock::Lock::new(()));
+        // The first round earns the bias, and the second uses it.
+        for _ in 0..2 {
+            let (_guard, _other) = (lock.lock(), other.lock());
+            assert!(lock.lock_unless_mine().is_none() && other.lock_unless_mine().is_none());
+        }
+        // A seat holds one lock by bias, so the second is taken in the ordinary way although it has the bias.
+        let (first, _second) = (other.lock(), lock.lock());
+        drop(first);
+        assert!(lock.lock_if_biased().is_none() && lock.is_mine() && !other.is_mine());
     });
 }

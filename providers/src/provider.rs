@@ -125,6 +125,9 @@ impl ProviderInfo {
 /// A *range* below is memory inside one live chunk or mapping of this provider, which nothing else uses during the
 /// call. Calls on ranges finish before they return.
 ///
+/// A pool may hold a lock while it calls its provider. A call back into that pool then gives an error, finds no blocks,
+/// and counts none in its statistics.
+///
 /// # Safety
 ///
 /// `info` must be true and never change. A chunk must be aligned and sized as asked, overlap no other live chunk, and

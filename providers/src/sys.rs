@@ -97,6 +97,16 @@ pub unsafe fn map_file(at: NonNull<u8>, len: usize, file: BorrowedFd<'_>, offset
     }
 }
 
+/// Maps part of a file, copy-on-write, in place of what is there.
+///
+/// # Safety
+/// The caller owns the addresses, and whoever uses them expects the file's contents.
+pub unsafe fn map_file_privately(at: NonNull<u8>, len: usize, file: BorrowedFd<'_>, offset: u64) -> Result<()> {
+    let flags = libc::MAP_PRIVATE | libc::MAP_NORESERVE | libc::MAP_FIXED;
+    // SAFETY: the caller's promise.
+    unsafe { mmap(at.as_ptr(), len, READ_WRITE, flags, file.as_raw_fd(), offset).map(drop) }
+}
+
 /// Unmaps addresses.
 ///
 /// # Safety

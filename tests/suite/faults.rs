@@ -1,7 +1,7 @@
 //! Failing providers and drivers.
 
 use crate::support::*;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use umpool::sim::{FAULT_CODE, Sim};
 use umpool::{ErrorKind, Limit, Pool, PoolKind, PoolParams, ProviderKind, ProviderParams, Result, Scope, Stream};
 use umpool_providers::faults::with_fault;
@@ -15,8 +15,14 @@ fn again<T>(code: i32, mut call: impl FnMut() -> Result<T>) -> T {
     })
 }
 
-/// Grows, stitches, waits across streams, holds a block back, trims, and leaves blocks for the teardown.
-fn exercise(pool: &Arc<dyn Pool>, [a, b]: [Stream; 2], code: i32, launch: impl Fn(Stream, std::ptr::NonNull<u8>)) {
+/// Grows, stitches, waits across streams, holds a block back, trims, and leaves one block for the teardown.
+/// Gives the number of live blocks.
+fn exercise(
+    pool: &Arc<dyn Pool>,
+    [a, b]: [Stream; 2],
+    code: i32,
+    launch: impl Fn(Stream, std::ptr::NonNull<u8>),
+) -> usize {
     let alloc = |size, stream| again(code, || unsafe { pool.alloc_async(size, 0, stream) });
     let free = |block, stream| {
         launch(stream, block);
@@ -35,8 +41,8 @@ fn exercise(pool: &Arc<dyn Pool>, [a, b]: [Stream; 2], code: i32, launch: impl F
     again(code, || unsafe { pool.free(aligned) });
     again(code, || pool.trim(0));
     again(code, || pool.detach(a));
-    assert_eq!(pool.stats().live_blocks, 1);
     free(alloc(7 * MIB, b), b);
+    pool.stats().live_blocks
 }
 
 #[test]
@@ -50,7 +56,7 @@ fn any_one_provider_call_may_fail() {
             let (sim, streams) = (Sim::of(&*device).unwrap(), [1, 2].map(sim_stream));
             sim.fail_call(skip, kind);
             let pool = again(FAULT_CODE, || params.build(device.clone()));
-            exercise(&pool, streams, FAULT_CODE, |stream, block| _ = sim.launch(stream, block, 1));
+            assert_eq!(exercise(&pool, streams, FAULT_CODE, |stream, block| _ = sim.launch(stream, block, 1)), 1);
             let scope = Scope::new();
             again(FAULT_CODE, || unsafe { pool.begin_capture(streams[1], &scope) });
             sim.begin_capture(&streams[1..]);
@@ -79,12 +85,8 @@ fn sweep(provider: ProviderParams, kind: PoolKind, code: i32, pairs: &[(&[&str],
         let calls = with_fault(fail, code, || {
             let device = again(code, || provider.build());
             let owned = [(); 2].map(|()| again(code, || device.streams().unwrap().create()));
-            exercise(
-                &PoolParams::new(kind).build(device).unwrap(),
-                owned.each_ref().map(|owned| owned.stream()),
-                code,
-                |_, _| (),
-            );
+            let pool = PoolParams::new(kind).build(device).unwrap();
+            assert_eq!(exercise(&pool, owned.each_ref().map(|owned| owned.stream()), code, |_, _| ()), 1);
         });
         let count = |names: &[&str]| calls.iter().filter(|(name, made)| names.contains(name) && *made).count();
         for (makers, releaser) in pairs {
@@ -201,5 +203,43 @@ fn a_handler_may_free_blocks_before_the_error() {
             text.contains("asked for 12.00 MiB, with 12.00 MiB live") && text.contains("a limit of 16.00 MiB"),
             "{text}"
         );
+    }
+}
+
+#[test]
+fn a_provider_that_calls_back_into_its_pool_gets_an_error_or_a_correct_call() {
+    thread_local!(static IS_INSIDE: std::cell::Cell<bool> = const { std::cell::Cell::new(false) });
+    for params in every_kind() {
+        let (opened, outcomes) = (Arc::new(OnceLock::<Weak<dyn Pool>>::new()), Arc::new(Mutex::new(Vec::new())));
+        let (shared, seen) = (opened.clone(), outcomes.clone());
+        let call_back = move |_: &str, _| {
+            let Some(pool) = shared.get().and_then(Weak::upgrade).filter(|_| !IS_INSIDE.replace(true)) else { return };
+            let stream = sim_stream(1);
+            let mut results = vec![pool.trim(0), pool.set_limit(None)];
+            for size in [100, MIB] {
+                results.push(pool.alloc(size, 0).and_then(|block| unsafe { pool.free(block) }));
+                results.push(unsafe { pool.alloc_async(size, 0, stream).and_then(|block| pool.free(block)) });
+            }
+            pool.reset_peaks();
+            assert!(pool.live_blocks().len() <= pool.stats().live_blocks && pool.block_at(1).is_none());
+            seen.lock().unwrap().extend(results.into_iter().map(|result| result.map_err(|error| error.to_string())));
+            IS_INSIDE.set(false);
+        };
+        let pool = params.build(wrapped::hooked(provider(ProviderKind::Sim), call_back)).unwrap();
+        opened.set(Arc::downgrade(&pool)).unwrap();
+        // The first round runs before the locks are biased to this thread, and the second after.
+        for _ in 0..2 {
+            exercise(&pool, [1, 2].map(sim_stream), 0, |_, _| ());
+            (0..200).for_each(|_| unsafe { pool.free(pool.alloc(100, 0).unwrap()) }.unwrap());
+        }
+        // A free that was refused has left its block live.
+        IS_INSIDE.set(true);
+        pool.live_blocks().iter().for_each(|block| unsafe { pool.free(at(block.address)) }.unwrap());
+        pool.trim(0).unwrap();
+        IS_INSIDE.set(false);
+        let (outcomes, refusal) = (outcomes.lock().unwrap(), "a provider cannot call the pool that is calling it");
+        assert!(outcomes.iter().all(|outcome| outcome.is_ok() || outcome == &Err(refusal.into())), "{outcomes:?}");
+        assert!(outcomes.iter().any(Result::is_ok) && outcomes.iter().any(Result::is_err), "{pool:?}");
+        assert_eq!(pool.stats().held_bytes, 0);
     }
 }

@@ -1,6 +1,6 @@
 //! No physical byte, under any address, reaches a new owner unless that comes after the old owner's work.
 
-use crate::support::wrapped::WithoutWaits;
+use crate::support::wrapped::without_waits;
 use crate::support::*;
 use std::ops::Range;
 use std::ptr::NonNull;
@@ -169,7 +169,7 @@ impl Worker<'_> {
 
 fn run(params: &PoolParams, honest: bool, threads: u64, streams: usize, seed: u64) -> World {
     let device = provider(ProviderKind::Sim);
-    let pool = params.build(if honest { device.clone() } else { Arc::new(WithoutWaits(device.clone())) }).unwrap();
+    let pool = params.build(if honest { device.clone() } else { without_waits(device.clone()) }).unwrap();
     let world = World { pool, device, live: Mutex::default(), work: Mutex::default(), breaches: AtomicUsize::new(0) };
     std::thread::scope(|scope| {
         for thread in 0..threads {

@@ -1,8 +1,8 @@
 //! Fork, and process exit.
 
 use crate::support::*;
-use std::process::Command;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::process::{Command, Output};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use umpool::{ErrorKind, Pool, PoolKind, ProviderKind, Stream};
 
@@ -70,6 +70,78 @@ fn a_child_that_drops_a_pool_releases_nothing() {
     assert_filled(&pool.unwrap(), block, MIB, 5);
 }
 
+#[test]
+fn what_a_child_writes_to_private_memory_stays_in_the_child() {
+    for pool in every_kind().map(on_os) {
+        comb(&pool, 4, 4 * MIB, Stream::DEFAULT);
+        // On the stream pool, the last one is stitched.
+        let blocks = [100, MIB, 12 * MIB].map(|size| (pool.alloc(size, 0).unwrap(), size));
+        let fill = |byte| blocks.iter().for_each(|&(block, size)| unsafe { block.write_bytes(byte, size) });
+        let has = |byte| blocks.iter().for_each(|&(block, size)| assert_filled(&pool, block, size, byte));
+        let replace = |old, new| {
+            has(old);
+            fill(new);
+            has(new);
+            true
+        };
+        fill(5);
+        assert!(in_child(|| replace(5, 6) && in_child(|| replace(6, 7)) && replace(6, 8)), "{pool:?}");
+        has(5);
+    }
+}
+
+/// Makes `membarrier` fail from now on, for this thread and those that it starts.
+fn deny_membarrier() {
+    let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let mut steps = [
+        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
+        step(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 1, libc::SYS_membarrier as u32),
+        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32),
+        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
+    ];
+    let filter = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+    unsafe {
+        assert_eq!(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+        assert_eq!(libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &filter), 0);
+    }
+}
+
+#[test]
+fn trims_and_forks_complete_after_a_sandbox_denies_membarrier() {
+    if std::env::var_os("UMPOOL_TEST_CHILD").is_none() {
+        return assert_passes(&alone("process::trims_and_forks_complete_after_a_sandbox_denies_membarrier"));
+    }
+    unsafe { libc::alarm(60) };
+    let (pools, stop): (Vec<_>, _) = (every_kind().map(on_os).collect(), AtomicBool::new(false));
+    let rounds = AtomicUsize::new(0);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while !stop.load(Relaxed) {
+                pools.iter().for_each(|pool| unsafe { pool.free(pool.alloc(64, 0).unwrap()) }.unwrap());
+                rounds.fetch_add(1, Relaxed);
+            }
+        });
+        // By then the other thread has caches, and the bias of each lock.
+        assert!(eventually(|| rounds.load(Relaxed) > 1000));
+        deny_membarrier();
+        (0..20).for_each(|_| pools.iter().for_each(|pool| pool.trim(0).unwrap()));
+        assert!(in_child(|| true));
+        stop.store(true, Relaxed);
+    });
+    assert!(pools.iter().all(|pool| pool.trim(0).is_ok() && pool.stats().held_bytes == 0));
+}
+
+/// Runs one test again, in a process of its own.
+fn alone(test: &str) -> Output {
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.args([test, "--exact", "--include-ignored"]).env("UMPOOL_TEST_CHILD", "1").output().unwrap()
+}
+
+#[track_caller]
+fn assert_passes(output: &Output) {
+    assert!(output.status.success() && output.stdout.starts_with(b"\nrunning 1 test"), "{output:?}");
+}
+
 /// In a new process: leaves global pools with live blocks and events, closes half of them late, and exits.
 fn exits_cleanly(test: &str, kind: ProviderKind, runs: usize) {
     static POOLS: OnceLock<std::sync::Mutex<Vec<Arc<dyn Pool>>>> = OnceLock::new();
@@ -92,20 +164,8 @@ fn exits_cleanly(test: &str, kind: ProviderKind, runs: usize) {
         POOLS.set(pools.into()).unwrap();
         std::process::exit(0);
     }
-    let child = || {
-        Command::new(std::env::current_exe().unwrap())
-            .args([test, "--exact", "--include-ignored"])
-            .env("UMPOOL_TEST_CHILD", "1")
-            .output()
-    };
     for _ in 0..runs / 10 {
-        let outputs = std::thread::scope(|scope| {
-            [(); 10].map(|()| scope.spawn(child)).map(|child| child.join().unwrap().unwrap())
-        });
-        assert!(
-            outputs.iter().all(|output| output.status.success() && output.stdout.starts_with(b"\nrunning 1 test")),
-            "{outputs:?}"
-        );
+        std::thread::scope(|scope| (0..10).for_each(|_| drop(scope.spawn(|| assert_passes(&alone(test))))));
     }
 }
 

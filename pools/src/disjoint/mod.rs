@@ -167,6 +167,10 @@ impl Strategy for Disjoint {
         self.direct.source()
     }
 
+    fn is_locked_by_caller(&self) -> bool {
+        self.buckets.iter().any(Lock::is_mine) || self.direct.is_locked_by_caller()
+    }
+
     #[inline(always)]
     fn take(&self, size: usize, align: usize) -> Option<NonZeroUsize> {
         let index = self.bucket_for(size, align).filter(|_| !self.source().is_forked())?;

@@ -227,6 +227,10 @@ impl Strategy for Jemalloc {
         &self.source
     }
 
+    fn is_locked_by_caller(&self) -> bool {
+        self.arenas.iter().any(Lock::is_mine) || self.threads.is_locked_by_caller()
+    }
+
     #[inline(always)]
     fn take(&self, size: usize, align: usize) -> Option<NonZeroUsize> {
         let class = classes::tabled_class(last_byte(size, align, self.least_mask)?)?;

@@ -100,6 +100,10 @@ impl Threads {
         }
     }
 
+    pub(super) fn is_locked_by_caller(&self) -> bool {
+        self.caches.is_mine()
+    }
+
     /// The bytes and number of blocks in all caches.
     pub(super) fn cached(&self) -> (usize, usize) {
         self.caches.lock().iter().map(|(cache, _)| cache.cached()).fold((0, 0), |a, b| (a.0 + b.0, a.1 + b.1))
@@ -121,8 +125,9 @@ impl Jemalloc {
     /// Empties every thread's cache, without the help of its owner.
     pub(super) fn drain_caches(&self) {
         let caches = self.threads.caches.lock();
-        caches.iter().for_each(|(cache, _)| cache.gate.close());
-        heavy_fence();
+        if caches.iter().filter(|(cache, _)| cache.gate.close()).count() > 0 {
+            heavy_fence();
+        }
         for (cache, _) in caches.iter() {
             cache.gate.wait_for_owner();
             // SAFETY: the gate is closed, the owner has left, and visitors hold the lock that we hold.

@@ -6,7 +6,7 @@ mod streams;
 
 use crate::source::{persist, pointer};
 use crate::strategy::{Request, Strategy};
-use crate::sync::Lock;
+use crate::sync::{Lock, platform::may_hold_a_lock};
 use crate::{Block, OutOfMemoryHandler, Pool, Scope, Stats};
 use ledger::Ledger;
 use std::cell::Cell;
@@ -83,23 +83,32 @@ impl<S: Strategy> Shell<S> {
         self.strategy.put_on(ptr.addr(), stream)
     }
 
+    /// Whether a provider is calling back into the pool, from under one of its locks.
     #[inline]
-    fn check_process(&self) -> Result<()> {
-        match self.strategy.source().is_forked() {
-            true => Err(Error::new(ErrorKind::Forked, "this pool's memory does not survive fork; open a new pool")),
-            false => Ok(()),
+    fn is_reentered(&self) -> bool {
+        may_hold_a_lock() && (self.ledger.is_mine() || self.strategy.is_locked_by_caller())
+    }
+
+    #[inline]
+    fn check_caller(&self) -> Result<()> {
+        if self.strategy.source().is_forked() {
+            Err(Error::new(ErrorKind::Forked, "this pool's memory does not survive fork; open a new pool"))
+        } else if self.is_reentered() {
+            Err(Error::unsupported("a provider cannot call the pool that is calling it"))
+        } else {
+            Ok(())
         }
     }
 
     #[inline]
     fn request(&self, size: usize, align: usize) -> Result<Request> {
-        self.check_process()?;
+        self.check_caller()?;
         Request::new(size, align, self.strategy.source())
     }
 
     /// Runs `work` on the ledger, then frees each block that waits for nothing more.
     fn with_ledger<T>(&self, work: impl FnOnce(&mut Ledger) -> Result<T>) -> Result<T> {
-        self.check_process()?;
+        self.check_caller()?;
         let mut ledger = self.ledger.lock();
         let result = work(&mut ledger);
         ledger.settle(&*self.strategy);
@@ -197,7 +206,7 @@ impl<S: Strategy> Shell<S> {
 
     #[inline(never)]
     fn free_slowly(&self, address: usize) -> Result<()> {
-        self.check_process()?;
+        self.check_caller()?;
         match self.strategy.free(address) {
             Err(error) if error.kind() == ErrorKind::InvalidPointer => self.with_ledger(|ledger| {
                 // Another thread may have lifted the mark since the first try.
@@ -236,12 +245,12 @@ unsafe impl<S: Strategy> Pool for Shell<S> {
     }
 
     fn block_at(&self, address: usize) -> Option<Block> {
-        self.check_process().ok()?;
+        self.check_caller().ok()?;
         self.strategy.block_at(address).filter(|block| !self.is_freed(block))
     }
 
     fn live_blocks(&self) -> Vec<Block> {
-        let mut blocks = self.strategy.blocks();
+        let mut blocks = if self.is_reentered() { Vec::new() } else { self.strategy.blocks() };
         blocks.retain(|block| !self.is_freed(block));
         blocks.sort_unstable();
         blocks
@@ -250,26 +259,27 @@ unsafe impl<S: Strategy> Pool for Shell<S> {
     fn stats(&self) -> Stats {
         // A failed query only leaves blocks counted as pending.
         let _ = self.poll();
-        let (usage, source) = (self.strategy.usage(), self.strategy.source());
-        let (pending_bytes, pending_blocks) = self.ledger.lock().pending();
+        let source = self.strategy.source();
         let mut stats = Stats {
-            live_bytes: usage.live_bytes.saturating_sub(pending_bytes),
-            live_blocks: usage.live_blocks.saturating_sub(pending_blocks),
-            pending_bytes,
             held_bytes: source.held(),
             peak_held_bytes: source.peak(),
-            largest_free_bytes: usage.largest_free_bytes,
             limit_bytes: source.limit(),
             provider_calls: source.calls(),
             out_of_memory_errors: self.failures.load(Relaxed),
             ..Stats::default()
         };
-        self.strategy.describe(&mut stats);
+        if !self.is_reentered() {
+            let (usage, (pending_bytes, pending_blocks)) = (self.strategy.usage(), self.ledger.lock().pending());
+            stats.live_bytes = usage.live_bytes.saturating_sub(pending_bytes);
+            stats.live_blocks = usage.live_blocks.saturating_sub(pending_blocks);
+            (stats.pending_bytes, stats.largest_free_bytes) = (pending_bytes, usage.largest_free_bytes);
+            self.strategy.describe(&mut stats);
+        }
         stats
     }
 
     fn trim(&self, keep_bytes: usize) -> Result<()> {
-        self.check_process()?;
+        self.check_caller()?;
         if self.strategy.source().held() <= keep_bytes {
             return Ok(());
         }
@@ -279,13 +289,16 @@ unsafe impl<S: Strategy> Pool for Shell<S> {
     }
 
     fn set_limit(&self, limit_bytes: Option<usize>) -> Result<()> {
+        self.check_caller()?;
         self.strategy.source().set_limit(limit_bytes);
         self.trim(limit_bytes.unwrap_or(usize::MAX))
     }
 
     fn reset_peaks(&self) {
         self.strategy.source().reset_peak();
-        self.strategy.reset_peaks();
+        if !self.is_reentered() {
+            self.strategy.reset_peaks();
+        }
     }
 
     fn on_out_of_memory(&self, handler: OutOfMemoryHandler) -> Result<()> {

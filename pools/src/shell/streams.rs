@@ -41,7 +41,7 @@ impl<S: Strategy> Shell<S> {
 
     #[inline(never)]
     pub(super) fn free_on(&self, ptr: NonNull<u8>, stream: Stream) -> Result<()> {
-        self.check_process()?;
+        self.check_caller()?;
         // SAFETY: without streams no work is pending, and the caller promises the rest.
         let Some(streams) = self.streams() else { return unsafe { self.free(ptr) } };
         let (address, scope) = (ptr.addr().get(), self.scope_of(stream, streams)?);

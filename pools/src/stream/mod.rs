@@ -18,7 +18,7 @@ use crate::params::Values;
 use crate::pool::not_live;
 use crate::source::Source;
 use crate::strategy::{Ordered, Request, Strategy, Usage};
-use crate::sync::Lock;
+use crate::sync::{Guard, Lock};
 use crate::{Block, PoolKind, Scope, Stats};
 use heap::Heap;
 use order::HOST;
@@ -44,6 +44,12 @@ impl StreamOrdered {
         Ok(Self { heap: Lock::new(Heap::new(source.clone(), values, granularity)?), source })
     }
 
+    /// The heap, if a fast path may use it.
+    #[inline(always)]
+    fn quickly(&self) -> Option<Guard<'_, Heap>> {
+        if self.source.is_forked() { None } else { self.heap.lock_unless_mine() }
+    }
+
     fn streams(&self) -> Result<&dyn Streams> {
         self.source.provider.streams().ok_or_else(|| Error::unsupported("this provider has no streams"))
     }
@@ -57,27 +63,30 @@ impl Strategy for StreamOrdered {
         &self.source
     }
 
+    fn is_locked_by_caller(&self) -> bool {
+        self.heap.is_mine()
+    }
+
     #[inline(always)]
     fn take(&self, size: usize, align: usize) -> Option<NonZeroUsize> {
-        (!self.source.is_forked()).then(|| self.heap.lock().take(HOST, size, align))?
+        self.quickly()?.take(HOST, size, align)
     }
 
     #[inline(always)]
     fn put(&self, address: usize) -> bool {
-        !self.source.is_forked() && self.heap.lock().put(HOST, address)
+        self.quickly().is_some_and(|mut heap| heap.put(HOST, address))
     }
 
     #[inline(always)]
     fn take_on(&self, size: usize, align: usize, stream: Stream) -> Option<NonZeroUsize> {
-        let mut heap = self.heap.lock();
-        let slot = heap.quick_slot(stream).filter(|_| !self.source.is_forked())?;
+        let mut heap = self.quickly()?;
+        let slot = heap.quick_slot(stream)?;
         heap.take(slot, size, align)
     }
 
     #[inline(always)]
     fn put_on(&self, address: usize, stream: Stream) -> bool {
-        let mut heap = self.heap.lock();
-        heap.quick_slot(stream).is_some_and(|slot| !self.source.is_forked() && heap.put(slot, address))
+        self.quickly().is_some_and(|mut heap| heap.quick_slot(stream).is_some_and(|slot| heap.put(slot, address)))
     }
 
     fn alloc(&self, request: Request) -> Result<usize> {

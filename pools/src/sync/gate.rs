@@ -47,9 +47,11 @@ impl Gate {
         })
     }
 
-    /// A visitor's first step. One `heavy_fence` may follow the closing of many gates.
-    pub(crate) fn close(&self) {
-        self.state.store(CLOSED, Relaxed);
+    /// A visitor's first step. It says whether a `heavy_fence` must follow, which may serve many gates.
+    pub(crate) fn close(&self) -> bool {
+        let was_open = self.state.swap(CLOSED, Relaxed) == OPEN;
+        fence(SeqCst);
+        was_open
     }
 
     /// After the fence: when this returns, the data is the visitor's until `open`.

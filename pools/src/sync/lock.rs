@@ -1,6 +1,7 @@
 //! A lock that becomes biased to a thread that keeps taking it. It allocates nothing, and is never held across a fork.
 
-use super::platform::{self, AtomicBool, AtomicPtr, FIRST_PATIENCE, Seat, fence, light_fence, nobody, wait_until};
+use super::platform::{self, AtomicBool, AtomicPtr, AtomicUsize, FIRST_PATIENCE, Seat};
+use super::platform::{fence, light_fence, nobody, wait_until};
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
@@ -18,12 +19,13 @@ struct Streak {
 
 #[repr(C, align(64))]
 pub(crate) struct Lock<T> {
-    /// The seat that may enter without `locked`. Written only under `locked`.
+    /// The seat that may enter without becoming the holder. Only the holder writes it, and sets it only as it leaves.
     bias: AtomicPtr<Seat>,
-    locked: AtomicBool,
+    /// The thread that holds the lock in the ordinary way, or 0.
+    holder: AtomicUsize,
     /// Whether a thread has ever had to wait.
     contended: AtomicBool,
-    /// Guarded by `locked`.
+    /// The holder's.
     streak: UnsafeCell<Streak>,
     value: UnsafeCell<T>,
 }
@@ -42,7 +44,7 @@ impl<T> Lock<T> {
     pub(crate) fn new(value: T) -> Self {
         Self {
             bias: AtomicPtr::new(ptr::from_ref(nobody()).cast_mut()),
-            locked: AtomicBool::new(false),
+            holder: AtomicUsize::new(0),
             contended: AtomicBool::new(false),
             streak: UnsafeCell::new(Streak { thread: 0, length: 0, patience: FIRST_PATIENCE }),
             value: UnsafeCell::new(value),
@@ -79,51 +81,65 @@ impl<T> Lock<T> {
         None
     }
 
+    /// Whether the calling thread holds the lock.
+    pub(crate) fn is_mine(&self) -> bool {
+        self.holder.load(Relaxed) == platform::thread()
+            || platform::seat().is_some_and(|seat| seat.holding.load(Relaxed) == ptr::from_ref(self).addr())
+    }
+
+    /// Takes the lock, unless the calling thread holds it already.
+    #[inline(always)]
+    pub(crate) fn lock_unless_mine(&self) -> Option<Guard<'_, T>> {
+        self.lock_if_biased()
+            .or_else(|| self.acquire().then(|| Guard { lock: self, biased: None, _stays_on_its_thread: PhantomData }))
+    }
+
+    /// Takes a lock that the calling thread does not hold.
     #[inline(always)]
     pub(crate) fn lock(&self) -> Guard<'_, T> {
-        self.lock_if_biased().unwrap_or_else(|| {
-            self.acquire();
-            Guard { lock: self, biased: None, _stays_on_its_thread: PhantomData }
-        })
+        self.lock_unless_mine().expect("the shell refuses calls from within a pool")
     }
 
     /// Takes the lock for a thread that comes rarely, so that the usual one soon has its bias back.
     pub(crate) fn visit(&self) -> Guard<'_, T> {
         let guard = self.lock();
         if guard.biased.is_none() {
-            // SAFETY: `locked` is ours.
+            // SAFETY: we are the holder.
             let streak = unsafe { &mut *self.streak.get() };
             streak.patience = (streak.patience / 2).max(FIRST_PATIENCE);
         }
         guard
     }
 
+    /// Gives `false` if the lock is the caller's already.
     #[cold]
-    fn acquire(&self) {
+    fn acquire(&self) -> bool {
+        if self.is_mine() {
+            return false;
+        }
         let mine = platform::seat();
         if !self.try_acquire(mine) {
-            wait_until(|| !self.locked.load(Relaxed) && self.try_acquire(mine));
+            wait_until(|| self.holder.load(Relaxed) == 0 && self.try_acquire(mine));
             self.contended.store(true, Relaxed);
         }
-        // SAFETY: `locked` is ours.
+        // SAFETY: we are the holder.
         let streak = unsafe { &mut *self.streak.get() };
         let (favourite, thread) = (self.favourite(), platform::thread());
+        // The caller's own bias goes too, or it could enter a second time by that.
+        self.bias.store(ptr::from_ref(nobody()).cast_mut(), Release);
         if !ptr::eq(favourite, nobody()) && favourite.thread.load(Relaxed) != thread {
-            self.bias.store(ptr::from_ref(nobody()).cast_mut(), Release);
             platform::heavy_fence();
             wait_until(|| favourite.holding.load(Acquire) != ptr::from_ref(self).addr());
             streak.patience = (streak.patience * 2).min(MAX_PATIENCE);
         }
         streak.length = if streak.thread == thread { streak.length.saturating_add(1) } else { 1 };
         streak.thread = thread;
-        if let Some(mine) = mine.filter(|_| streak.length >= streak.patience && platform::is_asymmetric()) {
-            self.bias.store(ptr::from_ref(mine).cast_mut(), Release);
-        }
+        true
     }
 
     /// The count in the seat goes up first, so that a forking thread either waits for us or is seen.
     fn try_acquire(&self, mine: Option<&Seat>) -> bool {
-        let take = || self.locked.compare_exchange(false, true, Acquire, Relaxed).is_ok();
+        let take = || self.holder.compare_exchange(0, platform::thread(), Acquire, Relaxed).is_ok();
         let Some(seat) = mine else { return take() };
         let depth = seat.depth.load(Relaxed);
         seat.depth.store(depth + 1, Relaxed);
@@ -142,8 +158,13 @@ impl<T> Lock<T> {
 
     #[cold]
     fn release(&self) {
-        self.locked.store(false, Release);
-        if let Some(seat) = platform::seat() {
+        // SAFETY: we are the holder.
+        let (mine, streak) = (platform::seat(), unsafe { &*self.streak.get() });
+        if let Some(mine) = mine.filter(|_| streak.length >= streak.patience && platform::is_asymmetric()) {
+            self.bias.store(ptr::from_ref(mine).cast_mut(), Release);
+        }
+        self.holder.store(0, Release);
+        if let Some(seat) = mine {
             seat.depth.store(seat.depth.load(Relaxed).saturating_sub(1), Release);
         }
     }

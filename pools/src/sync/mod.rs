@@ -3,7 +3,8 @@
 //! Both rest on one handshake. The usual thread announces itself with a store and then checks that it is still
 //! welcome; a visitor withdraws the welcome and then checks for an announcement. Each side needs a fence between its
 //! two steps. The visitor, who is rare, pays for both with `membarrier`. Where that call is missing, locks are never
-//! biased and gates use real fences.
+//! biased and gates use real fences. If it is denied later, the visitor waits the other threads' stores out, once for
+//! each lock or gate.
 //!
 //! `gate` and `lock` take all they need from `platform`, so that `tests/loom.rs` can run them under loom.
 

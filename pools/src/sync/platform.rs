@@ -6,10 +6,15 @@ use std::cell::Cell;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 pub(super) use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU32, AtomicUsize, fence};
 use std::sync::{LazyLock, atomic::compiler_fence};
+use std::time::{Duration, Instant};
 use umpool_providers::sys::{self, ExitHook};
 
 /// How many times in a row a thread takes a lock before the lock is first biased to it.
 pub(super) const FIRST_PATIENCE: u32 = 32;
+
+/// Stands in for `membarrier` once a sandbox denies it. A store leaves its processor within microseconds, and at the
+/// latest with the next timer interrupt, of which this spans two at the slowest rate that Linux offers.
+const STORES_DRAIN: Duration = Duration::from_millis(20);
 
 /// A number above 0 that no other running thread has.
 ///
@@ -64,7 +69,9 @@ static SEATS: AtomicPtr<Seat> = AtomicPtr::new(std::ptr::null_mut());
 thread_local!(static SEAT: Cell<Option<&'static Seat>> = const { Cell::new(None) });
 
 struct Process {
-    asymmetric: bool,
+    /// Whether `membarrier` worked at the start, so that some thread may rely on it.
+    was_asymmetric: bool,
+    is_asymmetric: AtomicBool,
     exit_hook: Option<ExitHook>,
 }
 
@@ -76,7 +83,8 @@ static PROCESS: LazyLock<Process> = LazyLock::new(|| {
         }
     }
     fork::watch();
-    Process { asymmetric: sys::enable_process_fence(), exit_hook: ExitHook::new(thread_exits) }
+    let was_asymmetric = sys::enable_process_fence();
+    Process { was_asymmetric, is_asymmetric: was_asymmetric.into(), exit_hook: ExitHook::new(thread_exits) }
 });
 
 /// The seat of no thread.
@@ -119,10 +127,16 @@ fn claim_seat() -> Option<&'static Seat> {
     Some(seat)
 }
 
-/// Whether [`heavy_fence`] reaches every thread, so that [`light_fence`] is enough for them.
+/// Whether the calling thread may hold a lock.
+#[inline]
+pub(crate) fn may_hold_a_lock() -> bool {
+    seat().is_none_or(|seat| seat.holding.load(Relaxed) != 0 || seat.depth.load(Relaxed) != 0)
+}
+
+/// Whether [`heavy_fence`] is cheap, so that threads should use [`light_fence`].
 #[inline]
 pub(super) fn is_asymmetric() -> bool {
-    PROCESS.asymmetric
+    PROCESS.is_asymmetric.load(Relaxed)
 }
 
 #[inline(always)]
@@ -132,8 +146,14 @@ pub(super) fn light_fence() {
 
 pub(crate) fn heavy_fence() {
     fence(SeqCst);
-    // The call fails only for a passing lack of kernel memory, or in a child that must register again.
-    wait_until(|| !is_asymmetric() || sys::fence_all_threads() || sys::enable_process_fence());
+    // A child must register again.
+    if PROCESS.was_asymmetric && !(sys::fence_all_threads() || sys::enable_process_fence()) {
+        // From now on, each lock and gate goes over to real fences at its next visit.
+        PROCESS.is_asymmetric.store(false, Relaxed);
+        let started = Instant::now();
+        wait_until(|| started.elapsed() > STORES_DRAIN);
+        fence(SeqCst);
+    }
 }
 
 /// Spins with growing gaps, then yields, then sleeps: a holder may be inside a slow driver call.
@@ -143,7 +163,7 @@ pub(super) fn wait_until(mut done: impl FnMut() -> bool) {
         match round {
             0..8 => (0..4 << round).for_each(|_| std::hint::spin_loop()),
             8..16 => std::thread::yield_now(),
-            _ => std::thread::sleep(std::time::Duration::from_micros(50)),
+            _ => std::thread::sleep(Duration::from_micros(50)),
         }
         round = round.saturating_add(1);
     }

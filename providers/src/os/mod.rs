@@ -2,6 +2,7 @@
 
 mod numa;
 mod pages;
+mod private;
 mod shared;
 
 use crate::params::Values;

@@ -1,11 +1,12 @@
 //! OS pages: ranges of one file, which can be mapped at several addresses and in several processes.
 
 use super::Os;
+use super::private::PrivatePages;
 use crate::ranges::Ranges;
 use crate::sys::{self, HUGE_PAGE};
 use crate::{Error, ErrorKind, HugePages, Page, Pages, Result, lock};
 use std::fs::{File, Permissions, TryLockError};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::{path::Path, ptr::NonNull};
 
@@ -20,6 +21,8 @@ enum Storage {
 
 /// A page's handle is its offset.
 pub(super) struct PageFile {
+    /// Dropped before the file is closed.
+    private: PrivatePages,
     pub file: File,
     storage: Storage,
     free: Ranges,
@@ -29,7 +32,8 @@ pub(super) struct PageFile {
 
 impl PageFile {
     fn new(file: File, storage: Storage) -> Self {
-        Self { file, storage, free: Ranges::new(0..isize::MAX as usize), len: 0, process: std::process::id() }
+        let (private, free) = (PrivatePages::default(), Ranges::new(0..isize::MAX as usize));
+        Self { private, file, storage, free, len: 0, process: std::process::id() }
     }
 
     /// Opens the file at `path` or, if that is a folder, a nameless one in it. Only its owner can read it.
@@ -126,10 +130,14 @@ unsafe impl Pages for Os {
         let mut next = at;
         let mapped = pages.iter().try_for_each(|page| {
             let start = next;
-            // SAFETY: the caller has reserved these addresses for the pages.
+            // SAFETY: the caller has reserved these addresses for the pages, and only `unmap` takes them away again.
             unsafe {
                 next = start.add(page.size);
-                self.with_file(|file| sys::map_file(start, page.size, file.file.as_fd(), page.handle))?;
+                self.with_file(|PageFile { private, file, .. }| {
+                    sys::map_file(start, page.size, file.as_fd(), page.handle)?;
+                    (!self.is_shared()).then(|| private.insert(start, *page, file.as_raw_fd()));
+                    Ok(())
+                })?;
             }
             self.place(start, page.size)
         });
@@ -139,7 +147,11 @@ unsafe impl Pages for Os {
     }
 
     unsafe fn unmap(&self, at: NonNull<u8>, pages: &[Page]) -> Result<()> {
+        let (start, len) = (at.addr().get(), pages.iter().map(|page| page.size).sum());
         // SAFETY: the caller has finished with the addresses.
-        unsafe { sys::decommit(at, pages.iter().map(|page| page.size).sum()) }.map(|()| self.mappings.remove(at, pages))
+        unsafe { sys::decommit(at, len) }?;
+        self.mappings.remove(at, pages);
+        lock(&self.page_file).iter_mut().for_each(|file| file.private.remove(start..start + len));
+        Ok(())
     }
 }

@@ -1,6 +1,6 @@
 use super::*;
 use crate::support::cuda::{Gpu, gpu};
-use crate::support::wrapped::WithoutWaits;
+use crate::support::wrapped::without_waits;
 use crate::support::*;
 use umpool::{PoolParams, Stream};
 
@@ -27,7 +27,7 @@ fn take_and_overwrite(gpu: &Gpu, pool: &Arc<dyn Pool>, stream: Stream, size: usi
 
 /// A pool whose waits work, and one whose waits are removed, with whether data should go wrong.
 fn with_and_without_waits(params: PoolParams) -> [(Arc<dyn Pool>, bool); 2] {
-    let careless = params.build(Arc::new(WithoutWaits(provider(ProviderKind::Cuda)))).unwrap();
+    let careless = params.build(without_waits(provider(ProviderKind::Cuda))).unwrap();
     [(on_gpu(params), false), (careless, true)]
 }
 

@@ -42,6 +42,10 @@ pub fn sim_stream(number: usize) -> Stream {
     Stream::from_raw((0x10_0000 + number * 0x100) as *mut _)
 }
 
+pub fn at(address: usize) -> NonNull<u8> {
+    NonNull::new(std::ptr::with_exposed_provenance_mut(address)).unwrap()
+}
+
 pub fn offset(ptr: NonNull<u8>, bytes: usize) -> NonNull<u8> {
     ptr.map_addr(|address| address.saturating_add(bytes))
 }
