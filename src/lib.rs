@@ -36,9 +36,13 @@ pub use ipc::{IpcBlock, IpcHandle};
 pub use platform::{Context, Platform};
 pub use pool_set::PoolSet;
 pub use umpool_pools::{Block, BucketStats, Limit, OutOfMemoryHandler, Pool, PoolKind, PoolParams, Scope, SharedLimit};
-pub use umpool_pools::{PointerProperties, Recorder, Stats, free, lookup, nest, register};
+pub use umpool_pools::{
+    Client, Contract, OwnerStreamReuse, PointerProperties, Recorder, Stats, free, lookup, nest, register,
+};
 pub use umpool_providers::{Access, Advice, Bytes, Device, DriverContext, Error, ErrorKind, Event, HugePages, Keep};
-pub use umpool_providers::{Location, MemoryKind, NumaBy, NumaPolicy, OutOfMemory, OwnedStream, Page, Pages, Provider};
+pub use umpool_providers::{
+    Clearing, Location, MemoryKind, NumaBy, NumaPolicy, OutOfMemory, OwnedStream, Page, Pages, Provider,
+};
 pub use umpool_providers::{
     ProviderInfo, ProviderKind, ProviderParams, Region, Result, Stream, Streams, Value, parse_size, sim,
 };

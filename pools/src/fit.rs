@@ -5,7 +5,7 @@
 
 use crate::meta::MetaVec;
 use std::ops::{Index, IndexMut};
-use umpool_providers::Result;
+use umpool_providers::{Error, ErrorKind, Result};
 
 pub(crate) type NodeId = u32;
 pub(crate) type LaneId = u16;
@@ -121,7 +121,10 @@ impl<T: Tag> Fit<T> {
 
     pub(crate) fn add_lane(&mut self) -> Result<LaneId> {
         if self.lanes.len() == UNUSED as usize {
-            return Err(umpool_providers::Error::unsupported("too many graph scopes are alive"));
+            return Err(Error::new(
+                ErrorKind::OutOfMemory,
+                "too many streams and graph scopes have memory of their own",
+            ));
         }
         self.lanes.push(Lane { filled: [0; _], newest: [END; _] })?;
         Ok(self.lanes.len() as LaneId - 1)

@@ -2,7 +2,9 @@
 //!
 //! This is the middle layer of umpool. Depend on the `umpool` crate, which re-exports it.
 
+mod contract;
 mod disjoint;
+mod epochs;
 mod fit;
 mod jemalloc;
 mod limit;
@@ -22,6 +24,7 @@ mod strategy;
 mod stream;
 mod sync;
 
+pub use contract::{Client, Contract, OwnerStreamReuse};
 pub use disjoint::SharedLimit;
 pub use limit::Limit;
 pub use nest::nest;

@@ -3,7 +3,7 @@
 use crate::shell::Shell;
 use crate::source::Source;
 use crate::strategy::MAX_SIZE;
-use crate::{Limit, Pool, SharedLimit, disjoint, jemalloc, proxy, stream};
+use crate::{Contract, Limit, OwnerStreamReuse, Pool, SharedLimit, disjoint, jemalloc, proxy, stream};
 use std::sync::Arc;
 use umpool_providers::settings::{Plain, Size};
 use umpool_providers::{Error, MemoryKind, Provider, Result, choices, settings};
@@ -50,6 +50,10 @@ settings! {
     PoolParams(PoolKind) {
         /// The most bytes to hold from the provider; none by default.
         limit: Limit as Limit = Limit::None, for Jemalloc | Disjoint | Proxy | Stream;
+        /// What callers of `alloc_async` and `free_async` promise; `StreamOrdered` by default.
+        contract: Contract as Plain = Contract::StreamOrdered, for Jemalloc | Disjoint | Proxy | Stream;
+        /// When memory that was freed under the owner-stream contract can go to others; `WhenFull` by default.
+        owner_stream_reuse: OwnerStreamReuse as Plain = OwnerStreamReuse::WhenFull, for Jemalloc | Disjoint | Proxy | Stream;
         /// The largest step by which a pool grows when it grows by chunks; 64 MiB by default.
         chunk_size: usize as Size = 64 << 20, for Jemalloc | Stream;
         /// How many arenas threads are spread over; 0, the default, is one for each processor.
@@ -74,8 +78,8 @@ settings! {
         stitch: bool as Plain = true, for Stream;
         /// The most stitched views to keep mapped; 1,024 by default.
         max_views: u32 as Plain = 1024, for Stream;
-        /// Whether a stream waits, on the device, for a block that another has freed, instead of growing the pool.
-        /// On by default. Turn it off if kernels on different streams wait for each other.
+        /// Whether a stream waits, on the device, for a block that another has freed in stream order, instead of
+        /// growing the pool. On by default. Turn it off if kernels on different streams wait for each other.
         cross_stream_wait: bool as Plain = true, for Stream;
         /// Whether streams whose waits keep holding work up are parted into two groups that overlap. The pool may
         /// then hold about twice the peak live bytes. On by default.
@@ -155,7 +159,6 @@ impl PoolParams {
 
     fn source(&self, provider: Arc<dyn Provider>) -> Result<Source> {
         self.validate()?;
-        let limit = self.values.limit.bytes(provider.info())?;
-        Source::new(provider, limit)
+        Source::new(provider, &self.values)
     }
 }

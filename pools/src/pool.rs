@@ -1,6 +1,7 @@
 //! The `Pool` trait.
 
-use crate::{Scope, Stats};
+use crate::source::clearing_of;
+use crate::{Client, Scope, Stats};
 use std::{any::Any, ptr::NonNull, sync::Arc};
 use umpool_providers::{Error, Keep, OutOfMemory, Provider, Result, Stream};
 
@@ -118,7 +119,7 @@ pub unsafe trait Pool: Any + Send + Sync {
     }
 
     /// Gives cached memory back until at most `keep_bytes` are held, or none is left to give.
-    /// It waits for device work on freed blocks.
+    /// It waits for device work on freed blocks: after an owner-stream free, for that of every stream.
     fn trim(&self, _keep_bytes: usize) -> Result<()> {
         Ok(())
     }
@@ -165,6 +166,31 @@ pub unsafe trait Pool: Any + Send + Sync {
         }
     }
 
+    /// Takes a block under the owner-stream contract of PyTorch and CuPy. `client` and `stream` together own it.
+    ///
+    /// It may be one that the same owner has just freed, with that owner's work still pending on any stream.
+    ///
+    /// # Safety
+    /// As for `alloc_async`.
+    unsafe fn alloc_owned(&self, size: usize, align: usize, stream: Stream, _client: Client) -> Result<NonNull<u8>> {
+        // SAFETY: the caller's promise.
+        clearing_of(&**self.provider()).and_then(|_| unsafe { self.alloc_async(size, align, stream) })
+    }
+
+    /// Returns a block to its owner, who may get it again at once. Anyone else gets it, or it is unmapped, only after
+    /// all work that is now queued on any stream. The default waits for that work.
+    ///
+    /// # Safety
+    /// As for `free`, except that work may be pending on any stream. The owner's stream must be ordered after all of
+    /// that work before it next touches the memory.
+    unsafe fn free_owned(&self, ptr: NonNull<u8>) -> Result<()> {
+        if !clearing_of(&**self.provider())?.map_or(Ok(true), |clearing| clearing.synchronize())? {
+            return Err(Error::unsupported("this pool cannot free during graph capture"));
+        }
+        // SAFETY: the caller's promise, and all work is done.
+        unsafe { self.free(ptr) }
+    }
+
     /// Keeps a block from reuse until the work now queued on `stream` is done.
     /// If the stream is attached, that includes work queued until the block is freed.
     ///
@@ -192,6 +218,7 @@ pub unsafe trait Pool: Any + Send + Sync {
     ///
     /// # Safety
     /// The stream stays alive until `end_capture`, and no stream is destroyed while it is part of the capture.
+    /// No work on the scope's blocks is queued on it between this call and the start of the capture.
     unsafe fn begin_capture(&self, _stream: Stream, _scope: &Scope) -> Result<()> {
         lacks()
     }

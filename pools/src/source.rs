@@ -1,11 +1,14 @@
-//! A pool's account with its provider: the limit, the bytes held, and padding for alignment.
+//! A pool's account with its provider: the limit, the bytes held, padding for alignment, and what is cleared.
 
+use crate::epochs::Epochs;
+use crate::params::Values;
 use crate::sync::fork;
+use crate::{Contract, OwnerStreamReuse};
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
-use umpool_providers::{Error, ErrorKind, Provider, ProviderInfo, Result};
+use umpool_providers::{Clearing, Error, ErrorKind, Provider, ProviderInfo, Result};
 
 /// Memory from the provider. `address` is aligned as asked, and may lie past the provider's own pointer.
 #[derive(Clone, Copy, Debug)]
@@ -19,6 +22,9 @@ pub(crate) struct Chunk {
 pub struct Source {
     pub(crate) provider: Arc<dyn Provider>,
     pub(crate) info: ProviderInfo,
+    pub(crate) contract: Contract,
+    pub(crate) reuse: OwnerStreamReuse,
+    pub(crate) epochs: Epochs,
     /// The last fork generation in which the memory is usable.
     last_generation: u32,
     limit: AtomicUsize,
@@ -35,21 +41,30 @@ pub(crate) fn pointer(address: usize) -> NonNull<u8> {
     NonNull::new(std::ptr::with_exposed_provenance_mut(address)).unwrap_or(NonNull::dangling())
 }
 
+/// `None` for a provider without streams, whose memory has no work to wait for.
+pub(crate) fn clearing_of(provider: &dyn Provider) -> Result<Option<&dyn Clearing>> {
+    let lacks = || Error::unsupported("the owner-stream contract needs a provider that can wait for all its streams");
+    provider.streams().map(|streams| streams.clearing().ok_or_else(lacks)).transpose()
+}
+
 /// Gives a release in a destructor a second chance, since nobody can be told of a failure.
 pub(crate) fn persist(mut release: impl FnMut() -> Result<()>) {
     let _ = release().or_else(|_| release());
 }
 
 impl Source {
-    pub(crate) fn new(provider: Arc<dyn Provider>, limit: Option<usize>) -> Result<Self> {
-        let info = provider.info().clone();
+    pub(crate) fn new(provider: Arc<dyn Provider>, values: &Values) -> Result<Self> {
+        let (info, limit) = (provider.info().clone(), values.limit.bytes(provider.info())?);
         let is_sane = info.alignment.is_power_of_two() && info.max_alignment.is_power_of_two() && info.granularity > 0;
         if !is_sane || info.alignment > info.max_alignment.min(4096) {
             return Err(Error::argument("the provider's alignments must be powers of two, the least at most 4096"));
         }
         // Taking any lock sets up the fork handlers, which must be in place before the generation is read.
         drop(crate::sync::Lock::new(()).lock());
-        Ok(Self {
+        let source = Self {
+            contract: values.contract,
+            reuse: values.owner_stream_reuse,
+            epochs: Epochs::new(),
             last_generation: if info.survives_fork { u32::MAX } else { fork::generation() },
             provider,
             info,
@@ -58,7 +73,16 @@ impl Source {
             peak: AtomicUsize::new(0),
             calls: AtomicU64::new(0),
             missed_alignment: AtomicUsize::new(usize::MAX),
-        })
+        };
+        if values.contract == Contract::OwnerStream {
+            source.clearing()?;
+        }
+        Ok(source)
+    }
+
+    /// What the owner-stream contract needs of a provider that has streams.
+    pub(crate) fn clearing(&self) -> Result<Option<&dyn Clearing>> {
+        clearing_of(&*self.provider)
     }
 
     /// For memory that a child would share with its parent.

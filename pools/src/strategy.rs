@@ -1,7 +1,7 @@
 //! What differs between pool kinds. `Shell` adds all that they share.
 
 use crate::source::Source;
-use crate::{Block, PoolKind, Scope, Stats};
+use crate::{Block, Client, PoolKind, Scope, Stats};
 use std::num::NonZeroUsize;
 use umpool_providers::{Error, Result, Stream};
 
@@ -86,6 +86,18 @@ pub trait Strategy: Send + Sync + 'static {
         false
     }
 
+    /// The fast path of `alloc_owned`.
+    #[inline(always)]
+    fn take_owned(&self, _size: usize, _align: usize, _stream: Stream, _client: Client) -> Option<NonZeroUsize> {
+        None
+    }
+
+    /// The fast path of `free_owned`.
+    #[inline(always)]
+    fn put_owned(&self, _address: usize) -> bool {
+        false
+    }
+
     fn alloc(&self, request: Request) -> Result<usize>;
 
     fn free(&self, address: usize) -> Result<()>;
@@ -106,7 +118,7 @@ pub trait Strategy: Send + Sync + 'static {
 
     fn reset_peaks(&self) {}
 
-    /// Runs in place of `drop` in a forked child, which must release nothing.
+    /// Runs in place of `drop` where nothing may be released, as in a forked child.
     fn abandon(&self) {}
 
     fn ordered(&self) -> Option<&dyn Ordered> {
@@ -116,19 +128,37 @@ pub trait Strategy: Send + Sync + 'static {
 
 /// A strategy that follows stream order itself. Every stream given to it is alive.
 pub trait Ordered {
-    /// `scope` is given exactly when the stream is capturing.
-    fn alloc_on(&self, request: Request, stream: Stream, scope: Option<&Scope>) -> Result<usize>;
+    /// `scope` is given exactly when the stream is capturing, and `client` under the owner-stream contract.
+    fn alloc_on(
+        &self,
+        request: Request,
+        stream: Stream,
+        scope: Option<&Scope>,
+        client: Option<Client>,
+    ) -> Result<usize>;
+
+    /// Whether any free of this marked block keeps it with its owner until it is cleared.
+    fn is_owned(&self, address: usize) -> bool;
+
+    /// Whether this marked block is from an earlier capture in `scope`, and would be reused on `stream` alone.
+    fn is_elder(&self, address: usize, scope: &Scope, stream: Stream) -> bool;
 
     /// `false` leaves the block as it was, for the shell to hold back or refuse.
     fn free_on(&self, address: usize, stream: Stream, scope: Option<&Scope>) -> Result<bool>;
+
+    /// Whether a block can span several of the driver's allocations.
+    fn has_pages(&self) -> bool;
 
     fn attach(&self, stream: Stream) -> Result<()>;
 
     fn detach(&self, stream: Stream) -> Result<()>;
 
-    /// While captures are announced, `take_on` and `put_on` refuse.
-    fn expect_captures(&self, expected: bool) -> Result<()>;
+    /// Until `end_capture`, no fast path allocates, and no attached stream is touched, nor this one outside the
+    /// capture. Says whether the scope has live blocks, which from now on are elders.
+    fn begin_capture(&self, stream: Stream, scope: &Scope) -> Result<bool>;
 
-    /// Waits for the work on freed blocks, with no lock held.
+    fn end_capture(&self, stream: Stream);
+
+    /// Waits for the work on stream-ordered frees, with no lock held, and stamps the memory of scopes that are gone.
     fn wait_for_work(&self) -> Result<()>;
 }

@@ -138,6 +138,10 @@ unsafe impl Provider for Fixed {
         advise(ptr: NonNull<u8>, len: usize, advice: Advice, on: bool);
     }
 
+    fn allow_peer(&self, device: u32) -> Result<()> {
+        self.outer.allow_peer(device)
+    }
+
     fn streams(&self) -> Option<&dyn Streams> {
         self.outer.streams()
     }

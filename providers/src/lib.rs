@@ -2,6 +2,7 @@
 //!
 //! This is the lowest layer of umpool. Depend on the `umpool` crate, which re-exports it.
 
+mod clearing;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod device;
@@ -26,6 +27,7 @@ mod streams;
 #[doc(hidden)]
 pub mod sys;
 
+pub use clearing::Clearing;
 #[cfg(feature = "cuda")]
 #[doc(hidden)]
 pub use cuda::current_cuda_context;

@@ -229,6 +229,12 @@ pub unsafe trait Provider: Any + Send + Sync {
         Err(Error::unsupported("only managed memory takes advice"))
     }
 
+    /// Lets work on another device use this provider's pages, present and future, and makes clearing wait for that
+    /// device too. Chunks need the driver's own peer access as well.
+    fn allow_peer(&self, _device: u32) -> Result<()> {
+        Err(Error::unsupported("this provider has no peers"))
+    }
+
     /// Physical pages apart from addresses, if the provider has them.
     fn pages(&self) -> Option<&dyn Pages> {
         None

@@ -88,6 +88,12 @@ impl Mappings {
         side_by_side(at, pages).for_each(|(address, _)| _ = mappings.remove(&address));
     }
 
+    /// Every page, with its address.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn all(&self) -> Vec<(usize, Page)> {
+        lock(&self.0).iter().map(|(&address, &page)| (address, page)).collect()
+    }
+
     /// The pages under a range, and its offset in the first. `None` if any of it is not on a page.
     pub(crate) fn under(&self, address: usize, len: usize) -> Option<(usize, Vec<Page>)> {
         let mappings = lock(&self.0);

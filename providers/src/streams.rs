@@ -1,6 +1,6 @@
 //! The optional ability to order work: streams, events and graph capture.
 
-use crate::{Error, Result};
+use crate::{Clearing, Error, Result};
 use std::time::Duration;
 use std::{any::Any, ffi::c_void, sync::Arc};
 
@@ -15,15 +15,32 @@ pub type Keep = Arc<dyn Any + Send + Sync>;
 pub struct Stream(usize);
 
 impl Stream {
-    /// CUDA's legacy default stream; for OpenCL, the provider's own queue.
+    /// CUDA's legacy default stream, of the calling thread's context or else the provider's; for OpenCL, the provider's own queue.
     pub const DEFAULT: Self = Self(0);
-    /// CUDA's per-thread default stream: one handle, and another stream on each thread.
+    /// CUDA's per-thread default stream: one handle, and another stream on each thread and in each context.
     pub const PER_THREAD: Self = Self(2);
 
     /// Wraps a driver's handle.
     #[inline]
     pub fn from_raw(handle: *mut c_void) -> Self {
         Self(handle as usize)
+    }
+
+    /// Whether it is one of CUDA's two handles for the legacy default stream.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn is_legacy(self) -> bool {
+        self.0 < Self::PER_THREAD.0
+    }
+
+    /// A handle for the legacy stream of one context. No driver's handle has the top bit set.
+    pub(crate) fn legacy_of(context: usize) -> Self {
+        Self(context | !(usize::MAX >> 1))
+    }
+
+    /// The context, for a result of `legacy_of`.
+    pub(crate) fn context(self) -> Option<usize> {
+        (self.0 > usize::MAX >> 1).then_some(self.0 & (usize::MAX >> 1))
     }
 
     /// The driver's handle.
@@ -62,6 +79,12 @@ pub trait OwnedStream: Any + Send + Sync {
 pub unsafe trait Streams: Send + Sync {
     /// Creates a stream that does not wait for the default one.
     fn create(&self) -> Result<Arc<dyn OwnedStream>>;
+
+    /// A handle for the stream that [`Stream::DEFAULT`] means on the calling thread right now, where that can differ.
+    /// It means the same on any thread, but only to this provider's streams and events.
+    fn default_stream(&self) -> Result<Stream> {
+        Ok(Stream::DEFAULT)
+    }
 
     /// A number that no other stream has had, even one with the same handle.
     ///
@@ -108,5 +131,16 @@ pub unsafe trait Streams: Send + Sync {
     /// Blocks until every stream is idle. It breaks any capture in progress.
     fn synchronize_all(&self) -> Result<()> {
         Err(Error::unsupported("this provider cannot wait for all of its streams"))
+    }
+
+    /// Waits that cover every stream and spare announced captures, if the provider has them.
+    fn clearing(&self) -> Option<&dyn Clearing> {
+        None
+    }
+
+    /// Something to log when a capture uses a pool's pages.
+    #[doc(hidden)]
+    fn capture_warning(&self) -> Option<String> {
+        None
     }
 }

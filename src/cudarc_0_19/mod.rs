@@ -2,7 +2,8 @@
 //!
 //! Each buffer remembers the streams that have used it. A use on another stream waits for them, and so does the reuse
 //! of its memory after a drop. Where cudarc records no events (its tracking is off, or the stream is the per-thread one
-//! or another context's), such a use blocks the host instead.
+//! or another context's), such a use blocks the host instead. After a copy to another context, the next write or the drop
+//! waits on the device for all work in that context.
 //!
 //! ```no_run
 //! use umpool::cudarc_0_19::{DeviceBuffer, context};

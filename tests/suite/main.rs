@@ -18,7 +18,6 @@ mod ipc;
 mod jemalloc;
 #[cfg(feature = "opencl")]
 mod opencl;
-mod order_model;
 mod overlap;
 mod process;
 mod providers;

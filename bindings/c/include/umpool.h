@@ -17,6 +17,7 @@ extern "C" {
 typedef struct umpool_set umpool_set;     /* the open pools of a config */
 typedef struct umpool_pool umpool_pool;   /* one of them */
 typedef struct umpool_scope umpool_scope; /* owns the memory of captured graphs */
+typedef uint64_t umpool_client;           /* one user of the owner-stream contract */
 
 /* Later versions may add kinds. */
 typedef enum umpool_error_kind {
@@ -103,8 +104,29 @@ int umpool_ipc_close(void *block);
 
 /* ---- Streams: a CUstream or cudaStream_t, or an in-order cl_command_queue ---- */
 
+/* There are two ordering contracts. A caller that keeps only the second and uses the first corrupts data.
+ * In both, NULL and the per-thread stream are those of the calling thread's CUDA context, or else of the pool's.
+ *
+ * Stream-ordered, as in cudaFreeAsync: you order all use of a block before its free, on the freeing stream.
+ * Others get the block after that stream's work, and the pool may make their streams wait for it.
+ * In a pool with contract = "owner_stream", these two calls stand for the next two, with one client. */
 void *umpool_alloc_async(umpool_pool *, size_t size, size_t align, void *stream);
 int umpool_free_async(umpool_pool *, void *block, void *stream);
+
+/* Owner-stream, as in PyTorch and CuPy: a client and a stream together own a block, and may get it again at once.
+ * At the free, work may be pending on any stream. You order the owner's stream after it before that stream next
+ * touches the memory. Anyone else gets it, or it is unmapped, only after all work that was queued at the free.
+ * The pool adds no wait on the device, and waits on the host only in a trim or instead of failing, unless its
+ * owner_stream_reuse says otherwise. OpenCL pools refuse these calls. */
+void *umpool_alloc_owned(umpool_pool *, size_t size, size_t align, void *stream, umpool_client);
+int umpool_free_owned(umpool_pool *, void *block);
+/* A client that differs from every other, such as one for each framework. It needs no release. */
+umpool_client umpool_client_create(void);
+
+/* Lets work on another device use the pool's pages, present and future, and makes trims wait for that device too.
+ * Where a device has at most eight peers, one that has a context gets this unasked, when the pool next grows. */
+int umpool_allow_peer(umpool_pool *, uint32_t device);
+
 /* Keeps a block from reuse until the work now queued on another stream is done.
  * If that stream is attached, this includes work queued until the block is freed. */
 int umpool_record_use(umpool_pool *, void *block, void *stream);
@@ -128,7 +150,8 @@ int umpool_end_capture(umpool_pool *, void *stream);
 
 /* ---- Limits and statistics ---- */
 
-/* Gives cached memory back until at most keep_bytes are held. It waits for device work on freed blocks. */
+/* Gives cached memory back until at most keep_bytes are held. It waits for device work on freed blocks: after an
+ * owner-stream free, for that of every stream. That spoils a capture which is under way and was not announced. */
 int umpool_trim(umpool_pool *, size_t keep_bytes);
 /* SIZE_MAX means no limit. */
 int umpool_set_limit(umpool_pool *, size_t limit_bytes);

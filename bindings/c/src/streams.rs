@@ -1,8 +1,8 @@
-//! Stream-ordered calls and graph capture.
+//! Calls on streams, under either contract, and graph capture.
 
 use crate::errors::{block, required, status};
 use crate::sets::Handle;
-use api::{Scope, Stream};
+use api::{Client, Scope, Stream};
 use std::ffi::{c_int, c_void};
 use std::ptr::NonNull;
 
@@ -34,6 +34,34 @@ pub unsafe extern "C" fn umpool_free_async(handle: Option<&Handle>, ptr: Option<
             None => handle.pool.free_async(ptr, stream),
         }
     })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn umpool_client_create() -> Client {
+    Client::new()
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn umpool_alloc_owned(
+    handle: Option<&Handle>,
+    size: usize,
+    align: usize,
+    stream: Stream,
+    client: Client,
+) -> *mut c_void {
+    // SAFETY: the caller's promise.
+    block(|| unsafe { required(handle)?.pool.alloc_owned(size, align, stream, client) })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn umpool_free_owned(handle: Option<&Handle>, ptr: Option<NonNull<u8>>) -> c_int {
+    // SAFETY: the caller's promise.
+    status(|| ptr.map_or(Ok(()), |ptr| unsafe { required(handle)?.pool.free_owned(ptr) }))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn umpool_allow_peer(handle: Option<&Handle>, device: u32) -> c_int {
+    status(|| required(handle)?.pool.provider().allow_peer(device))
 }
 
 #[unsafe(no_mangle)]

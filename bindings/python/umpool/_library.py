@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint32, c_void_p
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 from typing import NoReturn
 
@@ -26,6 +26,9 @@ for _name, _result, *_arguments in (
     ("free", c_int, c_void_p, c_void_p),
     ("alloc_async", c_void_p, c_void_p, c_size_t, c_size_t, c_void_p),
     ("free_async", c_int, c_void_p, c_void_p, c_void_p),
+    ("client_create", c_uint64),
+    ("alloc_owned", c_void_p, c_void_p, c_size_t, c_size_t, c_void_p, c_uint64),
+    ("free_owned", c_int, c_void_p, c_void_p),
     ("trim", c_int, c_void_p, c_size_t),
     ("set_limit", c_int, c_void_p, c_size_t),
     ("on_out_of_memory", c_int, c_void_p, Handler, c_void_p),

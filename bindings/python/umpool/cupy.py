@@ -4,25 +4,24 @@ import functools
 import os
 from typing import Any
 
-from ._library import OutOfMemoryError, c
+from ._library import OutOfMemoryError, c, fail, unsigned
 from ._pools import Pool, configure_devices, cuda_pool
 
 __all__ = ["install"]
-_PER_THREAD_STREAM = 2
+_CLIENT = c.umpool_client_create()
 
 
 class _Block:
-    """Frees its memory when CuPy lets go of it, and keeps the stream alive until then."""
+    """Frees its memory when CuPy lets go of it."""
 
-    __slots__ = ("_pool", "_stream", "address")
+    __slots__ = ("_pool", "address")
 
-    def __init__(self, pool: Pool, stream: Any, address: int) -> None:
-        self._pool, self._stream, self.address = pool, stream, address
+    def __init__(self, pool: Pool, address: int) -> None:
+        self._pool, self.address = pool, address
 
-    # The defaults outlive this module's globals at exit.
-    def __del__(self, free: Any = c.umpool_free_async, per_thread: int = _PER_THREAD_STREAM) -> None:
-        # Any thread may run this. The legacy stream comes after every thread's own default stream.
-        free(self._pool._handle, self.address, 0 if self._stream.ptr == per_thread else self._stream.ptr)
+    # The default outlives this module's globals at exit.
+    def __del__(self, free: Any = c.umpool_free_owned) -> None:
+        free(self._pool._handle, self.address)
 
 
 def install(config: str | os.PathLike[str] | None = None, pool: str | None = None) -> None:
@@ -40,7 +39,7 @@ def install(config: str | os.PathLike[str] | None = None, pool: str | None = Non
         device, stream = cuda.runtime.getDevice(), cuda.get_current_stream()
         source = pool_of(device)
         try:
-            block = _Block(source, stream, source.alloc(size, stream=stream.ptr))
+            block = _Block(source, c.umpool_alloc_owned(source._handle, unsigned(size), 0, stream.ptr, _CLIENT) or fail())
         except OutOfMemoryError as error:
             stats = source.stats()
             raise cuda.memory.OutOfMemoryError(size, stats["held_bytes"], stats["limit_bytes"] or 0) from error

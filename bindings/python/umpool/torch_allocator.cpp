@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cstring>
 #include <map>
+#include <thread>
 #include <unordered_map>
 
 namespace {
@@ -31,6 +32,21 @@ bool is_capturing(cudaStream_t stream) {
   return true;
 }
 
+// PyTorch never destroys its own streams. An external stream's id is its handle.
+bool lives_forever(c10::cuda::CUDAStream stream) {
+  return stream.id() == 0 || stream.id() != reinterpret_cast<intptr_t>(stream.stream());
+}
+
+// To the pool, the NULL stream is that of the current context, which need not be of the stream's device.
+bool record_use(umpool_pool *pool, void *block, c10::cuda::CUDAStream stream) try {
+  if (stream.stream()) return umpool_record_use(pool, block, stream) == 0;
+  c10::cuda::CUDAGuard on_its_device(stream.device_index());
+  (void)is_capturing(nullptr);  // a thread's first call gives it a context
+  return umpool_record_use(pool, block, nullptr) == 0;
+} catch (const c10::Error &) {
+  return false;
+}
+
 [[noreturn]] void unsupported(const char *what) { TORCH_CHECK(false, "umpool does not support ", what); }
 constexpr char TREES[] = "torch.compile's CUDA graph trees (mode=\"reduce-overhead\" or \"max-autotune\"); "
                          "use the default mode, \"max-autotune-no-cudagraphs\" or torch.cuda.graph";
@@ -41,7 +57,8 @@ struct Block {
   size_t size;
   DeviceIndex device;
   cudaStream_t stream;
-  std::vector<cudaStream_t> other_streams;
+  // Those that the pool can be told of only at the free, as they are not attached.
+  std::vector<c10::cuda::CUDAStream> other_streams;
 };
 
 // What PyTorch calls a private pool, with the graphs that use it and the stream that is capturing into it.
@@ -49,6 +66,9 @@ struct GraphPool {
   std::shared_ptr<umpool_scope> scope{umpool_scope_create(), umpool_scope_destroy};
   int graphs = 0;
   std::optional<cudaStream_t> capturing;
+  // The thread that is about to start the capture. Until another has seen it under way, only this one can tell a
+  // capture that has failed from one that is yet to start.
+  std::optional<std::thread::id> starter;
 };
 
 struct Device {
@@ -61,10 +81,12 @@ struct Device {
   int64_t out_of_memory_errors = 0;
   std::vector<cudaStream_t> attached;
   std::map<MempoolId_t, GraphPool> graph_pools;
+  int captures = 0;
 };
 
 class Allocator : public plug::CUDAPluggableAllocator {
   std::mutex mutex;
+  const umpool_client client = umpool_client_create();
   std::unordered_map<void *, Block> blocks;
   std::array<Device, C10_COMPILE_TIME_MAX_GPUS> devices;
 
@@ -80,14 +102,31 @@ class Allocator : public plug::CUDAPluggableAllocator {
     TORCH_CHECK(std::strncmp(umpool_memory(pool), "cuda ", 5) == 0, "umpool: the config gives the devices ",
                 umpool_memory(pool), " memory; their provider needs kind = 'cuda'");
     size_t limit = figure(pool, "limit_bytes");
-    std::call_once(device.opening, [&] { device.configured_limit = limit, device.pool = pool; });
+    std::call_once(device.opening, [&] {
+      // On a new thread, NULL is the pool's own default stream, and not that of a green context that will be destroyed.
+      std::thread([&] { (void)umpool_stream_attach(pool, nullptr); }).join();
+      device.configured_limit = limit, device.pool = pool;
+    });
     return pool;
   }
 
-  void *take(size_t size, DeviceIndex index, cudaStream_t stream, bool lives_forever) {
+  // For a stream of the pool's own device that lives forever, other than NULL. Says whether it is attached.
+  bool attach(umpool_pool *pool, DeviceIndex index, cudaStream_t stream, std::unique_lock<std::mutex> &lock) {
+    auto &attached = devices[index].attached;
+    if (std::ranges::count(attached, stream)) return true;
+    if (is_capturing(stream)) return false;
+    lock.unlock();
+    bool is_attached = umpool_stream_attach(pool, stream) == 0;  // a bare stream works too
+    lock.lock();
+    if (is_attached) attached.push_back(stream);
+    return is_attached;
+  }
+
+  void *take(size_t size, DeviceIndex index, cudaStream_t stream, bool may_attach) {
     if (size == 0) return nullptr;
     umpool_pool *pool = pool_of(index);
-    void *block = umpool_alloc_async(pool, size, 0, stream);
+    void *block = umpool_alloc_owned(pool, size, 0, stream, client);
+    if (!block && end_failed_captures(index)) block = umpool_alloc_owned(pool, size, 0, stream, client);
     Device &device = devices[index];
     std::unique_lock lock(mutex);
     if (!block) {
@@ -97,23 +136,25 @@ class Allocator : public plug::CUDAPluggableAllocator {
     }
     blocks.emplace(block, Block{size, index, stream, {}});
     device.count.increase(1), device.allocated.increase(rounded(size)), device.requested.increase(size);
-    if (lives_forever && !std::ranges::count(device.attached, stream) && !is_capturing(stream)) {
-      device.attached.push_back(stream);
-      lock.unlock();
-      (void)umpool_stream_attach(pool, stream);  // a bare stream works too
-    }
+    if (device.captures)
+      for (auto &[id, graph_pool] : device.graph_pools)
+        if (graph_pool.starter && graph_pool.capturing == stream && is_capturing(stream)) graph_pool.starter.reset();
+    if (may_attach && stream) attach(pool, index, stream, lock);
     return block;
   }
 
-  // A capture that fails is never reported as ended.
-  void end_failed_captures(DeviceIndex index) {
+  // A capture that fails is never reported as ended, and would keep the pool from waiting for the device for ever.
+  bool end_failed_captures(DeviceIndex index) {
     std::vector<MempoolId_t> failed;
     {
       Lock lock(mutex);
+      auto me = std::this_thread::get_id();
       for (auto &[id, graph_pool] : devices[index].graph_pools)
-        if (graph_pool.capturing && !is_capturing(*graph_pool.capturing)) failed.push_back(id);
+        if (graph_pool.capturing && graph_pool.starter.value_or(me) == me && !is_capturing(*graph_pool.capturing))
+          failed.push_back(id);
     }
     for (auto id : failed) endAllocateToPool(index, id);
+    return !failed.empty();
   }
 
  public:
@@ -133,9 +174,7 @@ class Allocator : public plug::CUDAPluggableAllocator {
 
   void *raw_alloc(size_t size) override {
     auto stream = c10::cuda::getCurrentCUDAStream();
-    // PyTorch never destroys its own streams. An external stream's id is its handle.
-    bool is_own = stream.id() == 0 || stream.id() != reinterpret_cast<intptr_t>(stream.stream());
-    return take(size, stream.device_index(), stream, is_own);
+    return take(size, stream.device_index(), stream, lives_forever(stream));
   }
   void *raw_alloc_with_stream(size_t size, cudaStream_t stream) override {
     return take(size, c10::cuda::current_device(), stream, false);
@@ -151,16 +190,37 @@ class Allocator : public plug::CUDAPluggableAllocator {
     lock.unlock();
     // This runs in destructors. A failure means a broken context or a forked child, and the block then stays live.
     for (auto stream : block.other_streams)
-      if (umpool_record_use(device.pool, address, stream)) return;
-    (void)umpool_free_async(device.pool, address, block.stream);
+      if (!record_use(device.pool, address, stream)) return;
+    (void)umpool_free_owned(device.pool, address);
   }
 
   void recordStream(const c10::DataPtr &data, c10::cuda::CUDAStream stream) override {
-    Lock lock(mutex);
+    std::unique_lock lock(mutex);
     auto found = blocks.find(data.get());
-    if (found == blocks.end() || found->second.stream == stream.stream()) return;
-    auto &others = found->second.other_streams;
-    if (!std::ranges::count(others, stream.stream())) others.push_back(stream);
+    if (found == blocks.end()) return;
+    Block &block = found->second;  // the caller keeps it live
+    bool is_near = stream.device_index() == block.device;
+    if (is_near && block.stream == stream.stream()) return;
+    umpool_pool *pool = devices[block.device].pool;
+    // The NULL stream may be a green context's, which is not attached.
+    if (is_near && stream.stream() && lives_forever(stream) && attach(pool, block.device, stream, lock)) {
+      lock.unlock();
+      check(umpool_record_use(pool, data.get(), stream));
+    } else if (!std::ranges::count(block.other_streams, stream)) {
+      block.other_streams.push_back(stream);
+    }
+  }
+
+  void enablePeerAccess(DeviceIndex index, DeviceIndex accessed) override {
+    CUDAPluggableAllocator::enablePeerAccess(index, accessed);
+    check(umpool_allow_peer(pool_of(accessed), index));
+  }
+
+  // Without peer access, a plain copy cannot reach mapped pages on another device.
+  cudaError_t memcpyAsync(void *to, int to_device, const void *from, int from_device, size_t size, cudaStream_t stream,
+                          bool has_peer_access) override {
+    if (has_peer_access || to_device == from_device) return cudaMemcpyAsync(to, from, size, cudaMemcpyDeviceToDevice, stream);
+    return cudaMemcpyPeerAsync(to, to_device, from, from_device, size, stream);
   }
 
   void *getBaseAllocation(void *address, size_t *size) override {
@@ -235,7 +295,8 @@ class Allocator : public plug::CUDAPluggableAllocator {
     std::unique_lock lock(mutex);
     GraphPool &graph_pool = devices[index].graph_pools[id];
     TORCH_CHECK(!graph_pool.capturing, "umpool: a graph is already being captured into this pool");
-    graph_pool.graphs++, graph_pool.capturing = stream;
+    graph_pool.graphs++, graph_pool.capturing = stream, graph_pool.starter = std::this_thread::get_id();
+    devices[index].captures++;
     auto scope = graph_pool.scope;
     lock.unlock();
     check(umpool_begin_capture(pool, stream, scope.get()));
@@ -245,6 +306,7 @@ class Allocator : public plug::CUDAPluggableAllocator {
     auto found = devices.at(index).graph_pools.find(id);
     if (found == devices[index].graph_pools.end() || !found->second.capturing) return;
     cudaStream_t stream = *std::exchange(found->second.capturing, std::nullopt);
+    devices[index].captures--;
     lock.unlock();
     check(umpool_end_capture(devices[index].pool, stream));
   }

@@ -8,6 +8,8 @@ pub(super) const HEADER: &[u8] = b"Thread,Time,Action,Pointer,Size,Stream\n";
 pub(super) enum Action {
     Allocate,
     Free,
+    /// A free whose stream the journal takes from the allocation.
+    FreeOwned,
     Failure,
 }
 
@@ -92,7 +94,7 @@ impl Entry {
         row.group::<10>(self.time % 1_000_000, 6);
         match self.action {
             Action::Allocate => row.text(b",allocate,0x"),
-            Action::Free => row.text(b",free,0x"),
+            Action::Free | Action::FreeOwned => row.text(b",free,0x"),
             Action::Failure => row.text(b",allocate failure,0x"),
         }
         row.number::<16>(self.address as u64, 1, b",");

@@ -48,10 +48,11 @@ impl Journal {
             match entry.action {
                 Action::Allocate => drop(self.live.insert(entry.address, entry)),
                 // A free that matches nothing was refused by the pool.
-                Action::Free => match self.live.remove(&entry.address) {
-                    Some(allocation) => entry.size = allocation.size,
-                    None => continue,
-                },
+                Action::Free | Action::FreeOwned => {
+                    let Some(allocation) = self.live.remove(&entry.address) else { continue };
+                    let stream = if entry.action == Action::Free { entry.stream } else { allocation.stream };
+                    entry = Entry { size: allocation.size, stream, action: Action::Free, ..entry };
+                }
                 Action::Failure => {}
             }
             // Threads read the clock just before they join the queue.

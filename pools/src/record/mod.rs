@@ -5,7 +5,7 @@ mod entry;
 mod journal;
 mod queue;
 
-use crate::{Block, OutOfMemoryHandler, Pool, Scope, Stats};
+use crate::{Block, Client, OutOfMemoryHandler, Pool, Scope, Stats};
 use entry::Action;
 use queue::Queue;
 use std::path::PathBuf;
@@ -80,8 +80,10 @@ impl Recorded {
         result
     }
 
-    fn freeing(&self, ptr: NonNull<u8>, stream: Stream, free: impl FnOnce() -> Result<()>) -> Result<()> {
-        self.queue.push(Action::Free, ptr.addr().get(), 0, stream);
+    /// No stream means the one that the block was allocated on.
+    fn freeing(&self, ptr: NonNull<u8>, stream: Option<Stream>, free: impl FnOnce() -> Result<()>) -> Result<()> {
+        let (action, stream) = stream.map_or((Action::FreeOwned, Stream::DEFAULT), |stream| (Action::Free, stream));
+        self.queue.push(action, ptr.addr().get(), 0, stream);
         let still_live = |_: &Error| drop(self.pool.usable_size(ptr).map(|size| self.allocated(Ok(ptr), size, stream)));
         free().inspect_err(still_live)
     }
@@ -115,7 +117,7 @@ unsafe impl Pool for Recorded {
 
     unsafe fn free(&self, ptr: NonNull<u8>) -> Result<()> {
         // SAFETY: the caller's promise is the same.
-        self.freeing(ptr, Stream::DEFAULT, || unsafe { self.pool.free(ptr) })
+        self.freeing(ptr, Some(Stream::DEFAULT), || unsafe { self.pool.free(ptr) })
     }
 
     unsafe fn alloc_async(&self, size: usize, align: usize, stream: Stream) -> Result<NonNull<u8>> {
@@ -125,7 +127,17 @@ unsafe impl Pool for Recorded {
 
     unsafe fn free_async(&self, ptr: NonNull<u8>, stream: Stream) -> Result<()> {
         // SAFETY: the caller's promise is the same.
-        self.freeing(ptr, stream, || unsafe { self.pool.free_async(ptr, stream) })
+        self.freeing(ptr, Some(stream), || unsafe { self.pool.free_async(ptr, stream) })
+    }
+
+    unsafe fn alloc_owned(&self, size: usize, align: usize, stream: Stream, client: Client) -> Result<NonNull<u8>> {
+        // SAFETY: the caller's promise is the same.
+        self.allocated(unsafe { self.pool.alloc_owned(size, align, stream, client) }, size, stream)
+    }
+
+    unsafe fn free_owned(&self, ptr: NonNull<u8>) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        self.freeing(ptr, None, || unsafe { self.pool.free_owned(ptr) })
     }
 
     forward! {

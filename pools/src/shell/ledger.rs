@@ -1,11 +1,18 @@
-//! Blocks that cannot simply be freed: they wait for events, graphs or other holders. Each is marked in the strategy.
+//! Blocks that cannot simply be freed: they wait for events, graphs, other holders or a clearing. Each is marked in the
+//! strategy.
 //!
 //! Streams given to the ledger are alive: they are attached, or are arguments of the current call.
+//!
+//! While a capture is announced, another thread may start it, or have an attached stream join it, just after the ledger
+//! has asked. So no event is recorded on those streams until it is over.
 
 use super::captures::Captures;
+use super::parked::{Owner, Parked};
+use crate::epochs::Epoch;
 use crate::pool::not_live;
 use crate::scope::Watch;
-use crate::strategy::Strategy;
+use crate::source::Source;
+use crate::strategy::{Request, Strategy};
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use umpool_providers::{Error, Event, Keep, Result, Stream, Streams};
@@ -13,7 +20,7 @@ use umpool_providers::{Error, Event, Keep, Result, Stream, Streams};
 #[derive(Default)]
 struct Entry {
     size: usize,
-    /// How often the block appears in `queues`, `holds` and `strays`.
+    /// How often the block appears in `queues`, `holds` and `parked`.
     waits: usize,
     freed: bool,
     lent: bool,
@@ -21,17 +28,21 @@ struct Entry {
     token: Option<Keep>,
     /// Attached streams whose work up to the free must finish first.
     uses: Vec<Stream>,
+    /// Whether it must be parked once it is freed and all its waits are over.
+    needs_clearing: bool,
+    /// Who may have it again before it is cleared.
+    owner: Option<Owner>,
+    /// Whether only a clearing can show that work is done which even its owner must wait for.
+    is_stray: bool,
 }
 
 /// Events, each with the block that waits for it.
 type Queue = VecDeque<(Arc<dyn Event>, usize)>;
 
 struct Hold {
-    token: Watch,
-    /// A stream that was capturing, so that no event could be recorded for its earlier work.
+    token: Option<Watch>,
+    /// An attached stream on which a capture has ruled out an event so far.
     unrecorded: Option<Stream>,
-    /// Whether that stream has been attached ever since, and so is still the same stream.
-    is_attached: bool,
     blocks: Vec<usize>,
 }
 
@@ -41,8 +52,7 @@ pub(super) struct Ledger {
     /// Events in the order of each stream, so that a poll stops at the first that is not done.
     queues: HashMap<Stream, Queue>,
     holds: Vec<Hold>,
-    /// Blocks that wait for a stream that can no longer be named.
-    strays: Vec<usize>,
+    parked: Parked,
     /// Entries for `settle` to look at.
     changed: Vec<usize>,
     pending_bytes: usize,
@@ -106,15 +116,41 @@ impl Ledger {
         Ok(self.entry(address).token.get_or_insert_with(|| Arc::new(())).clone())
     }
 
-    pub(super) fn hold(&mut self, address: usize, token: &Keep, unrecorded: Option<Stream>) {
+    fn add_hold(&mut self, address: usize, token: Option<&Keep>, unrecorded: Option<Stream>) {
         self.entry(address).waits += 1;
-        match self.holds.iter_mut().rev().find(|hold| hold.token.is_of(token) && hold.unrecorded == unrecorded) {
+        let has_token = |hold: &Hold| match (&hold.token, token) {
+            (Some(watch), Some(token)) => watch.is_of(token),
+            (watch, token) => watch.is_none() && token.is_none(),
+        };
+        match self.holds.iter_mut().rev().find(|hold| has_token(hold) && hold.unrecorded == unrecorded) {
             Some(hold) => hold.blocks.push(address),
-            None => {
-                let is_attached = unrecorded.is_some_and(|stream| self.attached.contains_key(&stream));
-                self.holds.push(Hold { token: Watch::new(token), unrecorded, is_attached, blocks: vec![address] });
-            }
+            None => self.holds.push(Hold { token: token.map(Watch::new), unrecorded, blocks: vec![address] }),
         }
+    }
+
+    /// Makes the block wait until `token` is gone.
+    pub(super) fn hold(&mut self, address: usize, token: &Keep) {
+        self.add_hold(address, Some(token), None);
+    }
+
+    /// Keeps the block, once it is freed, from all but `owner` until it is cleared. It keeps an owner that it has.
+    pub(super) fn require_clearing(&mut self, address: usize, owner: Option<Owner>) {
+        let entry = self.entry(address);
+        (entry.needs_clearing, entry.owner) = (true, entry.owner.or(owner));
+    }
+
+    /// Makes one of the owner's parked blocks live again.
+    pub(super) fn reuse(&mut self, owner: Owner, request: Request) -> Option<usize> {
+        let address = self.parked.take(owner, request)?;
+        let size = self.entry(address).size;
+        *self.entry(address) = Entry { size, needs_clearing: true, owner: Some(owner), ..Entry::default() };
+        self.pending_bytes -= size;
+        self.pending_blocks -= 1;
+        Some(address)
+    }
+
+    pub(super) fn last_parked(&self) -> Option<Epoch> {
+        self.parked.last_epoch()
     }
 
     pub(super) fn record_use(&mut self, address: usize, stream: Stream, streams: &dyn Streams) -> Result<()> {
@@ -130,39 +166,68 @@ impl Ledger {
         Ok(())
     }
 
-    /// Makes the block wait for the work now queued on `stream`.
+    /// Makes the block wait for the work now queued on `stream`, and for the graph that it is capturing.
     pub(super) fn wait_for(&mut self, address: usize, stream: Stream, streams: &dyn Streams) -> Result<()> {
-        // SAFETY: the stream is alive, and is asked about its work only when it is not capturing.
-        unsafe {
-            if let Some(id) = streams.capture(stream)? {
-                let scope = self.captures.scope(id, stream, streams)?;
-                self.hold(address, &scope.0, Some(stream));
-                return Ok(());
-            }
-            self.poll_events()?;
-            if !streams.is_idle(stream)? {
-                let event = streams.record(stream)?.into();
-                self.queues.entry(stream).or_default().push_back((event, address));
-                self.entry(address).waits += 1;
-            }
+        // SAFETY: the stream is alive.
+        let capture = unsafe { streams.capture(stream) }?;
+        let scope = capture.map(|id| self.captures.scope(id, stream, streams)).transpose()?;
+        let (token, is_attached) = (scope.as_ref().map(|scope| &scope.0), self.attached.contains_key(&stream));
+        if is_attached && (token.is_some() || self.captures.are_announced()) {
+            self.add_hold(address, token, Some(stream));
+        } else if token.is_some() || self.captures.is_announced_on(stream) {
+            // A bare stream may be gone by the time that it could take an event.
+            token.into_iter().for_each(|token| self.hold(address, token));
+            (self.entry(address).needs_clearing, self.entry(address).is_stray) = (true, true);
+        } else {
+            self.record(&[address], stream, streams)?;
         }
         Ok(())
     }
 
+    /// Makes the blocks wait for the work now queued on a stream that is not capturing.
+    fn record(&mut self, blocks: &[usize], stream: Stream, streams: &dyn Streams) -> Result<()> {
+        self.poll_events()?;
+        // SAFETY: the stream is alive and not capturing.
+        if !unsafe { streams.is_idle(stream) }? {
+            // SAFETY: as above.
+            let event: Arc<dyn Event> = unsafe { streams.record(stream) }?.into();
+            blocks.iter().for_each(|&address| self.enqueue(address, stream, event.clone()));
+        }
+        Ok(())
+    }
+
+    fn enqueue(&mut self, address: usize, stream: Stream, event: Arc<dyn Event>) {
+        self.queues.entry(stream).or_default().push_back((event, address));
+        self.entry(address).waits += 1;
+    }
+
+    /// Makes the block wait for the work from before the capture on `stream` or, given none, before each capture.
+    /// Says whether there is an event for that.
+    pub(super) fn wait_for_earlier_work(&mut self, address: usize, stream: Option<Stream>) -> Result<bool> {
+        let work = self.captures.earlier_work(stream);
+        for (stream, event) in &work {
+            (!event.is_done()?).then(|| self.enqueue(address, *stream, event.clone()));
+        }
+        Ok(!work.is_empty())
+    }
+
+    pub(super) fn check_freeable(&mut self, address: usize) -> Result<()> {
+        match self.entry(address) {
+            Entry { freed: true, .. } => Err(not_live(address)),
+            Entry { lent: true, .. } => Err(Error::pointer(address, "belongs to a pool that is nested in this one")),
+            _ => Ok(()),
+        }
+    }
+
     /// Takes the free of a block that has an entry.
     pub(super) fn free(&mut self, address: usize, streams: Option<&dyn Streams>) -> Result<()> {
-        let entry = self.entry(address);
-        if entry.freed {
-            return Err(not_live(address));
-        } else if entry.lent {
-            return Err(Error::pointer(address, "belongs to a pool that is nested in this one"));
-        }
+        self.check_freeable(address)?;
         while let (Some(&stream), Some(streams)) = (self.entry(address).uses.last(), streams) {
             self.wait_for(address, stream, streams)?;
             self.entry(address).uses.pop();
         }
         if let Some(token) = self.entry(address).token.take().and_then(others_keep) {
-            self.hold(address, &token, None);
+            self.hold(address, &token);
         }
         self.entry(address).freed = true;
         self.pending_bytes += self.entry(address).size;
@@ -171,32 +236,33 @@ impl Ledger {
         Ok(())
     }
 
-    /// Records all that is still to be recorded on a stream that is about to be detached.
+    /// Like `free`, but it leaves the events for `poll` to record. So, as in PyTorch, a use from before a capture waits
+    /// only for its end, and not for its graph.
+    pub(super) fn free_to_owner(&mut self, address: usize) -> Result<()> {
+        for stream in std::mem::take(&mut self.entry(address).uses) {
+            self.add_hold(address, None, Some(stream));
+        }
+        self.free(address, None)
+    }
+
+    /// Records all that is still to be recorded on a stream that is not capturing, and is about to be detached.
     pub(super) fn finish_with(&mut self, stream: Stream, streams: &dyn Streams) -> Result<()> {
         let users = self.entries.iter().filter(|(_, entry)| entry.uses.contains(&stream));
         for address in users.map(|(&address, _)| address).collect::<Vec<_>>() {
-            self.wait_for(address, stream, streams)?;
+            self.record(&[address], stream, streams)?;
             self.entry(address).uses.retain(|&used| used != stream);
             self.changed.push(address);
         }
         (0..self.holds.len()).try_for_each(|index| match self.holds[index].unrecorded == Some(stream) {
-            true => self.record_late(index, streams),
+            true => self.record_late(index, stream, streams),
             false => Ok(()),
         })
     }
 
-    /// Records the event that a capture ruled out, if the stream can be named and has stopped capturing.
-    fn record_late(&mut self, index: usize, streams: &dyn Streams) -> Result<()> {
-        let Some(stream) = self.holds[index].unrecorded.filter(|_| self.holds[index].is_attached) else {
-            return Ok(());
-        };
-        // SAFETY: an attached stream is alive.
-        if matches!(unsafe { streams.capture(stream) }, Ok(None)) {
-            for address in self.holds[index].blocks.clone() {
-                self.wait_for(address, stream, streams)?;
-            }
-            self.holds[index].unrecorded = None;
-        }
+    /// Records the event that a capture ruled out.
+    fn record_late(&mut self, index: usize, stream: Stream, streams: &dyn Streams) -> Result<()> {
+        self.record(&self.holds[index].blocks.clone(), stream, streams)?;
+        self.holds[index].unrecorded = None;
         Ok(())
     }
 
@@ -222,18 +288,24 @@ impl Ledger {
     }
 
     /// Ends the waits that are over.
-    pub(super) fn poll(&mut self, streams: Option<&dyn Streams>) -> Result<()> {
+    pub(super) fn poll(&mut self, source: &Source) -> Result<()> {
         for index in (0..self.holds.len()).rev() {
-            if !self.holds[index].token.is_gone() {
+            if !self.holds[index].token.as_ref().is_none_or(Watch::is_gone) {
                 continue;
             }
-            streams.map_or(Ok(()), |streams| self.record_late(index, streams))?;
-            match (self.holds[index].unrecorded, self.holds[index].is_attached) {
-                (None, _) => {
-                    self.holds.swap_remove(index).blocks.into_iter().for_each(|address| self.end_wait(address))
+            if let Some((stream, streams)) = self.holds[index].unrecorded.zip(source.provider.streams()) {
+                // SAFETY: an attached stream is alive.
+                if self.captures.are_announced() || !matches!(unsafe { streams.capture(stream) }, Ok(None)) {
+                    continue;
                 }
-                (Some(_), false) => self.strays.append(&mut self.holds.swap_remove(index).blocks),
-                (Some(_), true) => {}
+                self.record_late(index, stream, streams)?;
+            }
+            self.holds.swap_remove(index).blocks.into_iter().for_each(|address| self.end_wait(address));
+        }
+        if self.parked.last_epoch().is_some() {
+            source.epochs.poll()?;
+            while let Some(address) = self.parked.take_cleared(source.epochs.cleared()) {
+                self.end_wait(address);
             }
         }
         self.poll_events()
@@ -248,26 +320,23 @@ impl Ledger {
             .collect()
     }
 
-    /// The strays, unless waiting for the whole device would break an announced capture.
-    pub(super) fn take_strays(&mut self) -> Vec<usize> {
-        if self.captures.are_announced() { Vec::new() } else { std::mem::take(&mut self.strays) }
-    }
-
-    pub(super) fn return_strays(&mut self, mut strays: Vec<usize>, are_done: bool) {
-        if are_done {
-            strays.into_iter().for_each(|address| self.end_wait(address))
-        } else {
-            self.strays.append(&mut strays)
-        }
-    }
-
-    /// Removes the entries that wait for nothing, and frees those that their owners have freed.
+    /// Of the entries that wait for nothing, parks those that need it, and removes the rest. Frees those of the rest
+    /// that their owners have freed.
     pub(super) fn settle(&mut self, strategy: &impl Strategy) {
         let mut changed = std::mem::take(&mut self.changed);
         changed.retain(|&address| {
             let is_idle =
-                |entry: &&Entry| entry.waits == 0 && !entry.lent && entry.token.is_none() && entry.uses.is_empty();
-            let Some(&Entry { freed, size, .. }) = self.entries.get(&address).filter(is_idle) else { return false };
+                |entry: &&mut Entry| entry.waits == 0 && !entry.lent && entry.token.is_none() && entry.uses.is_empty();
+            let Some(entry) = self.entries.get_mut(&address).filter(is_idle) else { return false };
+            let Entry { freed, size, .. } = *entry;
+            if entry.needs_clearing {
+                if freed {
+                    (entry.needs_clearing, entry.waits) = (false, 1);
+                    let owner = entry.owner.filter(|_| !entry.is_stray);
+                    self.parked.insert(address, size, owner, strategy.source().epochs.stamp());
+                }
+                return false;
+            }
             let _ = strategy.mark(address, false);
             if freed {
                 // If the provider fails to take the block back, the next call tries again.

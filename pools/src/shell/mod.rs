@@ -2,21 +2,23 @@
 
 mod captures;
 mod ledger;
+mod owned;
+mod parked;
+mod pressure;
 mod streams;
 
-use crate::source::{persist, pointer};
+use crate::source::persist;
 use crate::strategy::{Request, Strategy};
 use crate::sync::{Lock, platform::may_hold_a_lock};
-use crate::{Block, OutOfMemoryHandler, Pool, Scope, Stats};
+use crate::{Block, Client, Contract, OutOfMemoryHandler, Pool, Scope, Stats};
 use ledger::Ledger;
-use std::cell::Cell;
 use std::mem::ManuallyDrop;
 use std::num::NonZeroUsize;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use umpool_providers::{Bytes, Error, ErrorKind, Keep, OutOfMemory, Provider, Result, Stream};
+use umpool_providers::{Bytes, Error, ErrorKind, Keep, Provider, Result, Stream};
 
 /// A strategy, made into a pool.
 #[repr(C)]
@@ -24,6 +26,7 @@ pub struct Shell<S: Strategy> {
     strategy: ManuallyDrop<S>,
     /// Whether the ledger has entries, so that most calls need not lock it.
     has_marks: AtomicBool,
+    contract: Contract,
     failures: AtomicU64,
     /// Locked before any lock of the strategy.
     ledger: ManuallyDrop<Lock<Ledger>>,
@@ -38,6 +41,7 @@ fn to_pointer(address: NonZeroUsize) -> NonNull<u8> {
 impl<S: Strategy> Shell<S> {
     pub(crate) fn new(strategy: S) -> Self {
         Self {
+            contract: strategy.source().contract,
             strategy: ManuallyDrop::new(strategy),
             has_marks: AtomicBool::new(false),
             failures: AtomicU64::new(0),
@@ -65,28 +69,13 @@ impl<S: Strategy> Shell<S> {
         self.strategy.put(ptr.addr())
     }
 
-    /// The fast path of `alloc_async` alone.
-    ///
-    /// # Safety
-    /// As for `alloc_async`.
-    #[inline(always)]
-    pub unsafe fn take_on(&self, size: usize, align: usize, stream: Stream) -> Option<NonNull<u8>> {
-        self.strategy.take_on(size, align, stream).map(to_pointer)
-    }
-
-    /// The fast path of `free_async` alone.
-    ///
-    /// # Safety
-    /// As for `free_async`.
-    #[inline(always)]
-    pub unsafe fn put_on(&self, ptr: *mut u8, stream: Stream) -> bool {
-        self.strategy.put_on(ptr.addr(), stream)
-    }
-
     /// Whether a provider is calling back into the pool, from under one of its locks.
     #[inline]
     fn is_reentered(&self) -> bool {
-        may_hold_a_lock() && (self.ledger.is_mine() || self.strategy.is_locked_by_caller())
+        may_hold_a_lock()
+            && (self.ledger.is_mine()
+                || self.strategy.is_locked_by_caller()
+                || self.strategy.source().epochs.is_locked_by_caller())
     }
 
     #[inline]
@@ -118,90 +107,17 @@ impl<S: Strategy> Shell<S> {
 
     #[inline]
     fn poll(&self) -> Result<()> {
-        if self.has_marks.load(Relaxed) { self.with_ledger(|ledger| ledger.poll(self.streams())) } else { Ok(()) }
-    }
-
-    /// Waits for the device work on every freed block.
-    fn wait_for_work(&self) -> Result<()> {
-        self.poll()?;
-        let events = self.with_ledger(|ledger| Ok(ledger.events_of_freed_blocks()))?;
-        events.iter().try_for_each(|event| event.synchronize())?;
-        self.poll()?;
-        self.strategy.ordered().map_or(Ok(()), |ordered| ordered.wait_for_work())
+        if self.has_marks.load(Relaxed) {
+            self.with_ledger(|ledger| ledger.poll(self.strategy.source()))
+        } else {
+            Ok(())
+        }
     }
 
     #[inline(never)]
     fn alloc_slowly(&self, size: usize, align: usize) -> Result<NonNull<u8>> {
         let request = self.request(size, align)?;
         self.insist(size, true, || self.strategy.alloc(request))
-    }
-
-    #[inline(always)]
-    fn insist(&self, size: usize, may_wait: bool, attempt: impl Fn() -> Result<usize>) -> Result<NonNull<u8>> {
-        self.poll()?;
-        match attempt() {
-            Ok(address) => Ok(pointer(address)),
-            Err(error) => self.relieve(error, size, may_wait, &attempt).map(pointer),
-        }
-    }
-
-    /// Tries again after each step that may have made room, cheapest first.
-    #[cold]
-    fn relieve(
-        &self,
-        mut error: Error,
-        size: usize,
-        may_wait: bool,
-        attempt: &dyn Fn() -> Result<usize>,
-    ) -> Result<usize> {
-        let source = self.strategy.source();
-        let release = || if size <= source.limit().unwrap_or(usize::MAX) { self.strategy.release(0) } else { Ok(()) };
-        let wait = || if may_wait { self.wait_for_work() } else { Ok(()) };
-        let handle = || {
-            self.run_handlers(size);
-            wait().and_then(|()| release())
-        };
-        let steps: [&dyn Fn() -> Result<()>; 4] = [&release, &wait, &release, &handle];
-        for step in steps {
-            if error.kind() != ErrorKind::OutOfMemory {
-                return Err(error);
-            }
-            match step().and_then(|()| attempt()) {
-                Ok(address) => return Ok(address),
-                Err(again) => error = again,
-            }
-        }
-        if error.kind() != ErrorKind::OutOfMemory {
-            return Err(error);
-        }
-        self.failures.fetch_add(1, Relaxed);
-        Err(error.with_state(self.shortage(size)))
-    }
-
-    fn run_handlers(&self, size: usize) {
-        thread_local!(static RUNNING: Cell<bool> = const { Cell::new(false) });
-        struct Running;
-        impl Drop for Running {
-            fn drop(&mut self) {
-                RUNNING.set(false);
-            }
-        }
-        let Some(handlers) = self.handlers.lock().clone() else { return };
-        // A handler that allocates and fails must not start itself again.
-        if !RUNNING.replace(true) {
-            let (_running, state) = (Running, self.shortage(size));
-            handlers.iter().for_each(|handler| handler(&state));
-        }
-    }
-
-    fn shortage(&self, requested_bytes: usize) -> OutOfMemory {
-        let (usage, source, mut state) = (self.strategy.usage(), self.strategy.source(), OutOfMemory::default());
-        state.requested_bytes = requested_bytes;
-        state.live_bytes = usage.live_bytes.saturating_sub(self.ledger.lock().pending().0);
-        state.held_bytes = source.held();
-        state.largest_free_bytes = usage.largest_free_bytes;
-        state.limit_bytes = source.limit();
-        state
     }
 
     #[inline(never)]
@@ -284,7 +200,6 @@ unsafe impl<S: Strategy> Pool for Shell<S> {
             return Ok(());
         }
         self.wait_for_work()?;
-        self.release_strays()?;
         self.strategy.release(keep_bytes)
     }
 
@@ -309,6 +224,11 @@ unsafe impl<S: Strategy> Pool for Shell<S> {
 
     #[inline]
     unsafe fn alloc_async(&self, size: usize, align: usize, stream: Stream) -> Result<NonNull<u8>> {
+        if self.contract == Contract::OwnerStream {
+            // SAFETY: the caller's promise.
+            return unsafe { self.alloc_owned(size, align, stream, Client::CONFIGURED) };
+        }
+        let stream = self.resolve(stream)?;
         match self.strategy.take_on(size, align, stream) {
             Some(address) => Ok(to_pointer(address)),
             None => self.alloc_on(size, align, stream),
@@ -317,11 +237,30 @@ unsafe impl<S: Strategy> Pool for Shell<S> {
 
     #[inline]
     unsafe fn free_async(&self, ptr: NonNull<u8>, stream: Stream) -> Result<()> {
+        if self.contract == Contract::OwnerStream {
+            // SAFETY: the caller promises what the pool's contract asks for.
+            return unsafe { self.free_owned(ptr) };
+        }
+        let stream = self.resolve(stream)?;
         if self.strategy.put_on(ptr.addr().get(), stream) { Ok(()) } else { self.free_on(ptr, stream) }
+    }
+
+    #[inline]
+    unsafe fn alloc_owned(&self, size: usize, align: usize, stream: Stream, client: Client) -> Result<NonNull<u8>> {
+        match self.strategy.take_owned(size, align, self.resolve(stream)?, client) {
+            Some(address) => Ok(to_pointer(address)),
+            None => self.alloc_for(size, align, stream, client),
+        }
+    }
+
+    #[inline]
+    unsafe fn free_owned(&self, ptr: NonNull<u8>) -> Result<()> {
+        if self.strategy.put_owned(ptr.addr().get()) { Ok(()) } else { self.free_to_owner(ptr) }
     }
 
     unsafe fn record_use(&self, ptr: NonNull<u8>, stream: Stream) -> Result<()> {
         let Some(streams) = self.streams() else { return self.usable_size(ptr).map(drop) };
+        let stream = self.resolve(stream)?;
         self.with_ledger(|ledger| {
             ledger.enter(&*self.strategy, ptr.addr().get())?;
             ledger.record_use(ptr.addr().get(), stream, streams)
@@ -329,19 +268,19 @@ unsafe impl<S: Strategy> Pool for Shell<S> {
     }
 
     unsafe fn attach(&self, stream: Stream, owner: Option<Keep>) -> Result<()> {
-        self.attach_stream(stream, owner)
+        self.attach_stream(self.resolve(stream)?, owner)
     }
 
     fn detach(&self, stream: Stream) -> Result<()> {
-        self.detach_stream(stream)
+        self.detach_stream(self.resolve(stream)?)
     }
 
     unsafe fn begin_capture(&self, stream: Stream, scope: &Scope) -> Result<()> {
-        self.announce(stream, Some(scope))
+        self.announce(self.resolve(stream)?, scope)
     }
 
     fn end_capture(&self, stream: Stream) -> Result<()> {
-        self.announce(stream, None)
+        self.conclude(self.resolve(stream)?)
     }
 
     fn hold(&self, ptr: NonNull<u8>) -> Result<Keep> {
@@ -374,7 +313,16 @@ impl<S: Strategy> Drop for Shell<S> {
             return;
         }
         self.report_leaks();
-        persist(|| self.wait_for_work().and_then(|()| self.release_strays()));
+        self.ledger.get_mut().captures.forget_announced();
+        persist(|| self.wait_for_work());
+        if self.strategy.source().held() > 0 && !self.strategy.source().epochs.are_all_cleared() {
+            log::warn!(
+                "a {:?} keeps its memory: it cannot wait for the work on it, as in a capture",
+                self as &dyn Pool
+            );
+            self.strategy.abandon();
+            return;
+        }
         // SAFETY: neither is used again. The ledger goes last, as it keeps attached streams alive.
         unsafe {
             ManuallyDrop::drop(&mut self.strategy);

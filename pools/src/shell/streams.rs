@@ -1,7 +1,9 @@
-//! The slow paths of stream-ordered calls. Their callers promise that each stream is alive.
+//! The slow paths of stream-ordered calls. Their callers promise that each stream is alive, and have resolved it.
 
 use super::Shell;
-use crate::strategy::Strategy;
+use super::captures::Announced;
+use super::ledger::Ledger;
+use crate::strategy::{Request, Strategy};
 use crate::{Pool, Scope};
 use std::ptr::NonNull;
 use umpool_providers::{Error, Keep, Result, Stream, Streams};
@@ -11,11 +13,50 @@ impl<S: Strategy> Shell<S> {
         self.provider().streams()
     }
 
+    /// A handle that means this stream on any thread, unless it is the per-thread one.
+    #[inline(always)]
+    pub(super) fn resolve(&self, stream: Stream) -> Result<Stream> {
+        if stream.is_legacy() { self.default_stream(stream) } else { Ok(stream) }
+    }
+
+    #[inline(never)]
+    fn default_stream(&self, handle: Stream) -> Result<Stream> {
+        // A forked child must not call the driver. Its call is about to be refused.
+        let streams = self.streams().filter(|_| !self.strategy.source().is_forked());
+        let resolved = streams.map_or(Ok(Stream::DEFAULT), Streams::default_stream)?;
+        // To a provider with only one default stream, the second handle may be some other stream.
+        Ok(if resolved == Stream::DEFAULT { handle } else { resolved })
+    }
+
+    fn warn_of_capture(&self) {
+        let has_pages = self.strategy.ordered().is_some_and(|ordered| ordered.has_pages());
+        if let Some(warning) = self.streams().filter(|_| has_pages).and_then(Streams::capture_warning) {
+            log::warn!("{warning}");
+        }
+    }
+
     /// The scope of the capture that `stream` is part of, if any.
-    fn scope_of(&self, stream: Stream, streams: &dyn Streams) -> Result<Option<Scope>> {
+    pub(super) fn scope_of(&self, stream: Stream, streams: &dyn Streams) -> Result<Option<Scope>> {
         // SAFETY: the stream is alive.
-        let capture = unsafe { streams.capture(stream) }?;
-        capture.map(|id| self.with_ledger(|ledger| ledger.captures.scope(id, stream, streams))).transpose()
+        let Some(id) = unsafe { streams.capture(stream) }? else { return Ok(None) };
+        let (is_new, scope) = self
+            .with_ledger(|ledger| Ok((!ledger.captures.has_seen(id), ledger.captures.scope(id, stream, streams)?)))?;
+        is_new.then(|| self.warn_of_capture());
+        Ok(Some(scope))
+    }
+
+    /// Takes a block from the strategy, and lets `note` say in the ledger what its free must wait for.
+    pub(super) fn alloc_entered(
+        &self,
+        size: usize,
+        may_wait: bool,
+        request: Request,
+        note: impl FnOnce(&mut Ledger, usize),
+    ) -> Result<NonNull<u8>> {
+        let block = self.insist(size, may_wait, || self.strategy.alloc(request))?;
+        let address = block.addr().get();
+        let entered = self.with_ledger(|ledger| ledger.enter(&*self.strategy, address).map(|()| note(ledger, address)));
+        entered.map(|()| block).inspect_err(|_| drop(self.strategy.free(address)))
     }
 
     #[inline(never)]
@@ -24,17 +65,11 @@ impl<S: Strategy> Shell<S> {
         let Some(streams) = self.streams() else { return self.alloc(size, align) };
         match (self.strategy.ordered(), self.scope_of(stream, streams)?) {
             (Some(ordered), scope) => {
-                self.insist(size, scope.is_none(), || ordered.alloc_on(request, stream, scope.as_ref()))
+                self.insist(size, scope.is_none(), || ordered.alloc_on(request, stream, scope.as_ref(), None))
             }
             (None, None) => self.alloc(size, align),
             (None, Some(scope)) => {
-                let block = self.insist(size, false, || self.strategy.alloc(request))?;
-                let address = block.addr().get();
-                self.with_ledger(|ledger| {
-                    ledger.enter(&*self.strategy, address).map(|()| ledger.hold(address, &scope.0, None))
-                })
-                .inspect_err(|_| drop(self.strategy.free(address)))?;
-                Ok(block)
+                self.alloc_entered(size, false, request, |ledger, address| ledger.hold(address, &scope.0))
             }
         }
     }
@@ -50,7 +85,12 @@ impl<S: Strategy> Shell<S> {
         }
         self.with_ledger(|ledger| {
             ledger.enter(&*self.strategy, address)?;
-            ledger.wait_for(address, stream, streams)?;
+            ledger.check_freeable(address)?;
+            let ordered = self.strategy.ordered();
+            let is_elder = ordered.zip(scope).is_some_and(|(ordered, scope)| ordered.is_elder(address, &scope, stream));
+            if !(is_elder && ledger.wait_for_earlier_work(address, Some(stream))?) {
+                ledger.wait_for(address, stream, streams)?;
+            }
             ledger.free(address, Some(streams))
         })
     }
@@ -77,7 +117,7 @@ impl<S: Strategy> Shell<S> {
             Some(owners) if owners.len() > 1 => Ok(owners.pop().map(|owner| vec![owner])),
             Some(_) => {
                 // SAFETY: an attached stream is alive.
-                if unsafe { streams.capture(stream) }?.is_some() {
+                if ledger.captures.is_announced_on(stream) || unsafe { streams.capture(stream) }?.is_some() {
                     return Err(Error::argument("a stream cannot be detached while it is capturing"));
                 }
                 ledger.finish_with(stream, streams)?;
@@ -88,29 +128,36 @@ impl<S: Strategy> Shell<S> {
         Ok(())
     }
 
-    /// Begins a capture in `scope`, or ends one.
-    pub(super) fn announce(&self, stream: Stream, scope: Option<&Scope>) -> Result<()> {
+    pub(super) fn announce(&self, stream: Stream, scope: &Scope) -> Result<()> {
+        self.check_caller()?;
+        let (clearing, ordered) = (self.streams().and_then(Streams::clearing), self.strategy.ordered());
+        // SAFETY: the stream is alive. This may wait for a clearing, so no lock is held yet.
+        let mut gate = clearing.map(|clearing| unsafe { clearing.expect_capture(stream) }).transpose()?;
         self.with_ledger(|ledger| {
-            let expect = |expected| self.strategy.ordered().map_or(Ok(()), |ordered| ordered.expect_captures(expected));
-            match scope {
-                Some(scope) => expect(true).and_then(|()| ledger.captures.begin(stream, scope)),
-                None => ledger.captures.end(stream).and_then(|()| expect(ledger.captures.are_announced())),
+            if ledger.captures.is_announced_on(stream) {
+                return Err(Error::argument("a capture is already announced on this stream"));
             }
+            let has_elders = ordered.map_or(Ok(false), |ordered| ordered.begin_capture(stream, scope))?;
+            // The per-thread handle will mean other streams to other threads of the capture.
+            let earlier_work = match self.streams().filter(|_| has_elders && stream != Stream::PER_THREAD) {
+                // SAFETY: the stream is alive, and is given an event only if it is not capturing.
+                Some(streams) => unsafe {
+                    streams.capture(stream).and_then(|id| id.is_none().then(|| streams.record(stream)).transpose())
+                },
+                None => Ok(None),
+            };
+            let undo = |_: &Error| ordered.into_iter().for_each(|ordered| ordered.end_capture(stream));
+            let earlier_work = earlier_work.inspect_err(undo)?.map(Into::into);
+            ledger.captures.begin(Announced { stream, scope: scope.clone(), earlier_work, _gate: gate.take() });
+            Ok(())
         })
     }
 
-    /// Releases blocks that were freed on a bare stream while it captured, once their graph is gone.
-    /// No event could be recorded for that stream's earlier work, so this waits for the whole device.
-    pub(super) fn release_strays(&self) -> Result<()> {
-        let Some(streams) = self.streams() else { return Ok(()) };
-        let strays = self.with_ledger(|ledger| Ok(ledger.take_strays()))?;
-        if strays.is_empty() {
-            return Ok(());
-        }
-        let waited = streams.synchronize_all();
+    pub(super) fn conclude(&self, stream: Stream) -> Result<()> {
         self.with_ledger(|ledger| {
-            ledger.return_strays(strays, waited.is_ok());
-            waited
+            ledger.captures.end(stream)?;
+            self.strategy.ordered().into_iter().for_each(|ordered| ordered.end_capture(stream));
+            Ok(())
         })
     }
 }

@@ -44,6 +44,10 @@ impl Backing {
         self.granularity.unwrap_or(HUGE_PAGE)
     }
 
+    pub(super) fn grows_by_chunks(&self) -> bool {
+        self.granularity.is_none()
+    }
+
     pub(super) fn reserved_bytes(&self) -> usize {
         self.reservations.iter().map(Range::len).sum()
     }

@@ -59,7 +59,7 @@ impl Heap {
             self.groups = Groups { patience: MAX_PATIENCE.min(2 * self.groups.patience), ..Groups::new() };
             self.order.stalls.forget();
             self.send_streams_home();
-            self.remove_empty_slabs();
+            self.remove_empty_slabs_of(|_, _| true);
             self.move_holes(self.holes_of(GROUPS.into_iter()), SHARED);
         }
     }

@@ -1,15 +1,18 @@
 //! The heap's state, and how a live block is made, found and given back.
 //!
-//! Every block has an *owner*: a stream's slot, the host, or one stream of one graph scope. An owner has slabs for its
-//! small blocks, and a *home* lane to which it frees and in which it looks first.
+//! Every block has an *owner*: a stream's slot, the host, or one stream of a client or of a graph scope. An owner has
+//! slabs for its small blocks, and a *home* lane to which it frees and in which it looks first.
 
 use super::backing::Backing;
+use super::clients::Clients;
 use super::groups::Groups;
-use super::lanes::{FIXED_LANES, SHARED, ScopeLane};
+use super::lanes::{FIXED_LANES, SHARED};
 use super::order::{HOST, Order, Pending};
+use super::scopes::ScopeLane;
 use super::slabs::{self, Slabs};
 use super::views::Views;
 use crate::Block;
+use crate::epochs::Epoch;
 use crate::fit::{Fit, LaneId, NodeId, Tag};
 use crate::page_map::PageMap;
 use crate::params::Values;
@@ -33,11 +36,42 @@ const KIND: u32 = 3;
 const MARKED: u32 = 4;
 const ID_SHIFT: u32 = 3;
 
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Role {
+    /// A slot or the host.
+    Open,
+    /// A stream-ordered caller in a graph scope.
+    Scope,
+    Client,
+    ClientScope,
+}
+
+impl Role {
+    pub(super) fn is_scope(self) -> bool {
+        matches!(self, Self::Scope | Self::ClientScope)
+    }
+
+    /// Whether its frees must be cleared.
+    #[inline(always)]
+    pub(super) fn is_client(self) -> bool {
+        matches!(self, Self::Client | Self::ClientScope)
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(super) struct Owner {
     pub home: LaneId,
+    pub role: Role,
+    /// For a client's lane, the epoch of the last free to it.
+    pub freed_in: Epoch,
     /// For each class, the first slab with free blocks.
     pub slabs: [u32; slabs::CLASSES],
+}
+
+impl Owner {
+    pub(super) fn new(home: LaneId, role: Role) -> Self {
+        Self { home, role, freed_in: Epoch::default(), slabs: [slabs::NONE; _] }
+    }
 }
 
 /// A live block.
@@ -64,13 +98,13 @@ pub(super) struct Heap {
     /// The highest peak before the last reset.
     earlier_peak_bytes: usize,
     pub order: Order,
-    pub expects_captures: bool,
     /// Whether streams wait for each other's frees.
     pub waits: bool,
     /// The clock when busy streams last gave up their own lanes.
     pub shared_at: u64,
     pub groups: Groups,
     pub scopes: Vec<ScopeLane>,
+    pub clients: Clients,
     pub spare_lanes: Vec<LaneId>,
     /// The ranges whose holes are in the nursery's lane.
     pub nurseries: Vec<std::ops::Range<usize>>,
@@ -84,7 +118,7 @@ impl Heap {
         let home = |owner| if owner < HOST && values.cross_stream_wait { SHARED } else { owner };
         Ok(Self {
             fit: Fit::new(FIXED_LANES)?,
-            owners: (0..FIXED_LANES).map(|owner| Owner { home: home(owner), slabs: [slabs::NONE; _] }).collect(),
+            owners: (0..FIXED_LANES).map(|owner| Owner::new(home(owner), Role::Open)).collect(),
             starts: PageMap::new()?,
             slabs: Slabs::new(),
             recent: None,
@@ -93,11 +127,11 @@ impl Heap {
             peak_live_bytes: 0,
             earlier_peak_bytes: 0,
             order: Order::new(source.provider.clone(), values.overlap_streams),
-            expects_captures: false,
             waits: values.cross_stream_wait,
             shared_at: 0,
             groups: Groups::new(),
             scopes: Vec::new(),
+            clients: Clients::default(),
             spare_lanes: Vec::new(),
             nurseries: Vec::new(),
             views: Views::new(if values.stitch && granularity.is_some() { values.max_views as usize } else { 0 }),
@@ -117,7 +151,7 @@ impl Heap {
 
     #[inline(never)]
     fn switch_to(&mut self, stream: Stream) -> Option<LaneId> {
-        let slot = self.order.attached_slot(stream).filter(|_| !self.expects_captures)?;
+        let slot = self.order.attached_slot(stream).filter(|_| !self.order.expects_captures())?;
         self.recent = Some((stream, slot));
         Some(slot)
     }
@@ -145,7 +179,7 @@ impl Heap {
         address
     }
 
-    /// The fast path: a block from the owner's slabs or home lane, for a slot or the host.
+    /// The fast path: a block from the owner's slabs or home lane, for any but a scope.
     #[inline(always)]
     pub(super) fn take(&mut self, owner: LaneId, size: usize, align: usize) -> Option<NonZeroUsize> {
         let last = last_byte(size.max(1), align, UNIT - 1)?;
@@ -158,7 +192,7 @@ impl Heap {
         let Some(hole) = self.fit.find(self.owners[owner as usize].home, last + 1) else {
             return self.take_view(owner, last + 1);
         };
-        if !self.order.is_after(owner, self.fit[hole].tag) {
+        if !self.order.is_after(owner.min(HOST), self.fit[hole].tag) {
             return None;
         }
         let id = self.fit.take_front(hole, last + 1);
@@ -201,7 +235,37 @@ impl Heap {
         }
     }
 
-    /// The fast path: a free by the block's own owner, which already comes after all earlier work on it.
+    /// Notes a free to an owner that is no slot, and gives its tag.
+    #[inline(always)]
+    pub(super) fn stamp(&mut self, owner: LaneId) -> Pending {
+        let Owner { home, role, .. } = self.owners[owner as usize];
+        if !role.is_client() {
+            return Pending::default();
+        }
+        let epoch = self.source.epochs.stamp();
+        self.owners[home as usize].freed_in = epoch;
+        Pending::until(epoch)
+    }
+
+    /// The fast path: a free of a client's block, unless it is an elder and a capture is near.
+    #[inline(always)]
+    pub(super) fn put_owned(&mut self, address: usize) -> bool {
+        let Some(block) = self.find(address, false) else { return false };
+        let Owner { home, role, .. } = self.owners[block.owner as usize];
+        let is_free_to_go = role.is_client() && (home == block.owner || !self.order.expects_captures());
+        if is_free_to_go {
+            let tag = self.stamp(block.owner);
+            self.give(address, block, move |_, _| (home, tag));
+        }
+        is_free_to_go
+    }
+
+    /// The owner of a marked block.
+    pub(super) fn owner_of(&self, address: usize) -> Option<LaneId> {
+        self.find(address, true).map(|block| block.owner)
+    }
+
+    /// The fast path: a stream-ordered free by the block's own owner, which already comes after all earlier work on it.
     #[inline(always)]
     pub(super) fn put(&mut self, owner: LaneId, address: usize) -> bool {
         let Some(block) = self.find(address, false).filter(|block| block.owner == owner) else { return false };
@@ -214,8 +278,8 @@ impl Heap {
     /// A free with no work pending on the block. Its previous owner's work may still be, so the old tag stays.
     pub(super) fn free(&mut self, address: usize) -> Option<()> {
         let block = self.find(address, false)?;
-        let home = self.owners[block.owner as usize].home;
-        self.give(address, block, |_, old| (home, if block.owner < HOST { old } else { Pending::default() }));
+        let (home, new) = (self.owners[block.owner as usize].home, self.stamp(block.owner));
+        self.give(address, block, |_, old| (home, if block.owner < HOST { old } else { new }));
         Some(())
     }
 
@@ -275,7 +339,8 @@ impl Heap {
 
     pub(super) fn usage(&mut self) -> Usage {
         self.close_scopes();
-        let largest_free_bytes = self.open_lanes().map(|lane| self.fit.largest(lane)).max().unwrap_or(0);
+        let lanes = self.open_lanes().chain(self.clients.open_lanes());
+        let largest_free_bytes = lanes.map(|lane| self.fit.largest(lane)).max().unwrap_or(0);
         Usage { live_bytes: self.live_bytes, live_blocks: self.live_blocks, largest_free_bytes }
     }
 
@@ -289,7 +354,7 @@ impl Heap {
         self.peak_live_bytes = self.live_bytes;
     }
 
-    pub(super) fn figures(&self) -> [(&'static str, u64); 9] {
+    pub(super) fn figures(&self) -> [(&'static str, u64); 10] {
         let metadata = self.fit.metadata_bytes() + self.slabs.metadata_bytes() + self.views.metadata_bytes();
         [
             ("peak_live_bytes", self.peak_live_bytes as u64),
@@ -301,6 +366,7 @@ impl Heap {
             ("cross_stream_waits", self.order.waits),
             ("stream_groups", 1 + self.groups.are_apart() as u64),
             ("scope_free_bytes", self.scope_free_bytes() as u64),
+            ("owner_free_bytes", self.bytes_in(self.clients.all_lanes()) as u64),
         ]
     }
 }

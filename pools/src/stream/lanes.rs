@@ -4,13 +4,10 @@
 //! would wait all the time or are in groups. An owner that does not wait has in its lane only holes that it comes
 //! after.
 
-use super::heap::{Heap, Owner};
+use super::heap::{Heap, Owner, Role};
 use super::order::{HOST, Pending};
-use super::slabs;
-use crate::Scope;
 use crate::fit::{LaneId, NodeId};
-use crate::scope::Watch;
-use umpool_providers::{Result, Stream};
+use umpool_providers::Result;
 
 pub(super) const SHARED: LaneId = HOST + 1;
 /// The heap's addresses that have no pages.
@@ -21,22 +18,15 @@ pub(super) const VIEW_SPACE: LaneId = HOST + 3;
 pub(super) const NURSERY: LaneId = HOST + 4;
 /// The lanes of two groups of streams that overlap.
 pub(super) const GROUPS: [LaneId; 2] = [HOST + 5, HOST + 6];
-/// Later lanes are those of scopes.
+/// Later lanes are those of scopes and clients.
 pub(super) const FIXED_LANES: LaneId = HOST + 7;
 
 /// Busy streams keep their own lanes for at least this many frees, unless those lanes hold much idle memory.
 const PRIVATE_TICKS: u64 = 1 << 16;
 const PRIVATE_BYTES: usize = 1 << 30;
 
-/// What one stream has freed during the captures of one scope.
-pub(super) struct ScopeLane {
-    scope: Watch,
-    stream: Stream,
-    lane: LaneId,
-}
-
 impl Heap {
-    /// The lanes of free memory that belongs to no scope.
+    /// The lanes of free memory that belongs to no scope or client.
     pub(super) fn open_lanes(&self) -> impl Iterator<Item = LaneId> + use<> {
         (0..self.order.slots()).chain([HOST, SHARED]).chain(GROUPS)
     }
@@ -82,44 +72,34 @@ impl Heap {
         }
     }
 
-    pub(super) fn scope_owner(&self, scope: &Scope, stream: Stream) -> Option<LaneId> {
-        self.scopes
-            .iter()
-            .rev()
-            .find(|known| known.stream == stream && known.scope.is_of(&scope.0))
-            .map(|known| known.lane)
+    pub(super) fn retag_holes(&mut self, holes: Vec<NodeId>, lane: LaneId, tag: Pending) {
+        holes.into_iter().for_each(|hole| _ = self.fit.relane(hole, lane, tag));
     }
 
-    pub(super) fn open_scope(&mut self, scope: &Scope, stream: Stream) -> Result<LaneId> {
-        if let Some(lane) = self.scope_owner(scope, stream) {
-            return Ok(lane);
-        }
+    pub(super) fn bytes_in(&self, lanes: impl Iterator<Item = LaneId>) -> usize {
+        self.holes_of(lanes).into_iter().map(|hole| self.fit[hole].size).sum()
+    }
+
+    /// A new owner, with a lane of its own.
+    pub(super) fn open_lane(&mut self, role: Role) -> Result<LaneId> {
         let lane = self.spare_lanes.pop().map_or_else(|| self.fit.add_lane(), Ok)?;
-        if lane as usize == self.owners.len() {
-            self.owners.push(Owner { home: lane, slabs: [slabs::NONE; _] });
-        }
-        self.scopes.push(ScopeLane { scope: Watch::new(&scope.0), stream, lane });
+        self.owners.resize(self.owners.len().max(lane as usize + 1), Owner::new(lane, role));
+        self.owners[lane as usize] = Owner::new(lane, role);
         Ok(lane)
     }
 
-    /// Gives the host the memory and live blocks of each scope that is gone. Its graphs' work is done.
-    pub(super) fn close_scopes(&mut self) {
-        while let Some(index) = self.scopes.iter().position(|known| known.scope.is_gone()) {
-            let lane = self.scopes.swap_remove(index).lane;
-            for hole in self.holes_of([lane].into_iter()) {
-                self.fit.relane(hole, HOST, Pending::default());
-            }
-            for id in self.fit.ids() {
-                if self.fit[id].owner == lane {
-                    self.fit[id].owner = HOST;
-                }
-            }
-            self.transfer_slabs(lane, HOST);
-            self.spare_lanes.push(lane);
-        }
+    /// For an owner with no holes, slabs or live blocks.
+    pub(super) fn close_lane(&mut self, lane: LaneId) {
+        self.spare_lanes.push(lane);
     }
 
-    pub(super) fn scope_free_bytes(&self) -> usize {
-        self.holes_of(self.scopes.iter().map(|known| known.lane)).into_iter().map(|hole| self.fit[hole].size).sum()
+    /// Gives one owner's slabs and live blocks to another.
+    pub(super) fn transfer(&mut self, from: LaneId, to: LaneId) {
+        for id in self.fit.ids() {
+            if self.fit[id].owner == from {
+                self.fit[id].owner = to;
+            }
+        }
+        self.transfer_slabs(from, to);
     }
 }

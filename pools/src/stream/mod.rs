@@ -3,12 +3,14 @@
 //! All state is one [`Heap`] under one lock, which is free of cost to a thread that has it to itself.
 
 mod backing;
+mod clients;
 mod groups;
 mod heap;
 mod lanes;
 mod nursery;
 mod order;
 mod place;
+mod scopes;
 mod slabs;
 mod stalls;
 mod stitch;
@@ -19,7 +21,7 @@ use crate::pool::not_live;
 use crate::source::Source;
 use crate::strategy::{Ordered, Request, Strategy, Usage};
 use crate::sync::{Guard, Lock};
-use crate::{Block, PoolKind, Scope, Stats};
+use crate::{Block, Client, PoolKind, Scope, Stats};
 use heap::Heap;
 use order::HOST;
 use std::num::NonZeroUsize;
@@ -89,6 +91,18 @@ impl Strategy for StreamOrdered {
         self.quickly().is_some_and(|mut heap| heap.quick_slot(stream).is_some_and(|slot| heap.put(slot, address)))
     }
 
+    #[inline(always)]
+    fn take_owned(&self, size: usize, align: usize, stream: Stream, client: Client) -> Option<NonZeroUsize> {
+        let mut heap = self.quickly().filter(|heap| !heap.order.expects_captures())?;
+        let lane = heap.clients.attached_lane(client, stream)?;
+        heap.take(lane, size, align)
+    }
+
+    #[inline(always)]
+    fn put_owned(&self, address: usize) -> bool {
+        self.quickly().is_some_and(|mut heap| heap.put_owned(address))
+    }
+
     fn alloc(&self, request: Request) -> Result<usize> {
         self.heap.lock().alloc(HOST, Stream::DEFAULT, request)
     }
@@ -133,13 +147,34 @@ impl Strategy for StreamOrdered {
 }
 
 impl Ordered for StreamOrdered {
-    fn alloc_on(&self, request: Request, stream: Stream, scope: Option<&Scope>) -> Result<usize> {
+    fn alloc_on(
+        &self,
+        request: Request,
+        stream: Stream,
+        scope: Option<&Scope>,
+        client: Option<Client>,
+    ) -> Result<usize> {
         let mut heap = self.heap.lock();
-        let owner = match scope {
-            Some(scope) => heap.open_scope(scope, stream)?,
-            None => heap.order.slot_of(stream, self.streams()?)?.unwrap_or(HOST),
+        let owner = match (scope, client) {
+            (Some(scope), _) => heap.open_scope(scope, stream, client)?,
+            (None, Some(client)) => heap.client_lane(client, stream, self.streams()?)?,
+            (None, None) => heap.order.slot_of(stream, self.streams()?)?.unwrap_or(HOST),
         };
         heap.alloc(owner, stream, request)
+    }
+
+    fn is_owned(&self, address: usize) -> bool {
+        let heap = self.heap.lock();
+        heap.owner_of(address).is_some_and(|owner| heap.owners[owner as usize].role.is_client())
+    }
+
+    fn is_elder(&self, address: usize, scope: &Scope, stream: Stream) -> bool {
+        let heap = self.heap.lock();
+        heap.elders_owner(scope, stream).is_some_and(|elders| heap.owner_of(address) == Some(elders))
+    }
+
+    fn has_pages(&self) -> bool {
+        !self.heap.lock().backing.grows_by_chunks()
     }
 
     fn free_on(&self, address: usize, stream: Stream, scope: Option<&Scope>) -> Result<bool> {
@@ -157,21 +192,27 @@ impl Ordered for StreamOrdered {
     fn detach(&self, stream: Stream) -> Result<()> {
         let mut heap = self.heap.lock();
         heap.recent = None;
+        heap.clients.detach(stream);
         heap.order.detach(stream, self.streams()?)
     }
 
-    fn expect_captures(&self, expected: bool) -> Result<()> {
+    fn begin_capture(&self, stream: Stream, scope: &Scope) -> Result<bool> {
         let mut heap = self.heap.lock();
-        if expected {
-            // This is the last chance to learn what is done on the streams that will capture.
-            heap.order.poll()?;
-        }
-        (heap.expects_captures, heap.recent) = (expected, None);
-        Ok(())
+        heap.recent = None;
+        let has_elders = heap.age_scope(scope)?;
+        heap.order.begin_capture(stream).map(|()| has_elders)
+    }
+
+    fn end_capture(&self, stream: Stream) {
+        self.heap.lock().order.end_capture(stream);
     }
 
     fn wait_for_work(&self) -> Result<()> {
-        let events = self.heap.lock().order.last_events()?;
+        let events = {
+            let mut heap = self.heap.lock();
+            heap.close_scopes();
+            heap.order.last_events()?
+        };
         events.iter().try_for_each(|event| event.synchronize())
     }
 }

@@ -4,8 +4,12 @@
 //! taker remembers, for each stream, the last free that it comes after. So one wait covers every earlier free.
 //!
 //! Streams given to this module are alive: they are attached, or are arguments of the current call.
+//!
+//! While a capture is announced, another thread may start it, or have an attached stream join it, just after the pool
+//! has asked. So no event is recorded on those streams until it is over, and their new frees go to nobody else.
 
 use super::stalls::Stalls;
+use crate::epochs::Epoch;
 use crate::fit::{LaneId, Tag};
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -17,17 +21,34 @@ pub(super) const SLOTS: usize = 64;
 pub(super) const HOST: LaneId = SLOTS as LaneId;
 const MAX_EVENTS: usize = 4;
 
-/// The work that may still be using some memory: that of `streams`, up to their frees at `time` or before.
+/// The work that may still be using some memory: that of `streams`, up to their frees at `time` or before, and
+/// that of every stream up to the end of `epoch`. Only the lanes of clients have holes with an epoch.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Pending {
     streams: u64,
     time: u64,
+    epoch: Epoch,
+}
+
+impl Pending {
+    #[inline(always)]
+    pub(super) fn until(epoch: Epoch) -> Self {
+        Self { epoch, ..Self::default() }
+    }
+
+    pub(super) fn epoch(self) -> Epoch {
+        self.epoch
+    }
 }
 
 impl Tag for Pending {
     #[inline(always)]
     fn merge(self, other: Self) -> Self {
-        Self { streams: self.streams | other.streams, time: self.time.max(other.time) }
+        Self {
+            streams: self.streams | other.streams,
+            time: self.time.max(other.time),
+            epoch: self.epoch.max(other.epoch),
+        }
     }
 }
 
@@ -60,6 +81,8 @@ pub(super) struct Order {
     after: Box<[[u64; SLOTS]; SLOTS + 1]>,
     slots: Vec<Slot>,
     attached: Vec<(Stream, LaneId)>,
+    /// The streams on which captures are announced.
+    announced: Vec<Stream>,
     provider: Arc<dyn Provider>,
     pub waits: u64,
     pub stalls: Stalls,
@@ -75,6 +98,7 @@ impl Order {
             after: Box::new([[0; _]; _]),
             slots: Vec::new(),
             attached: Vec::new(),
+            announced: Vec::new(),
             stalls: Stalls::new(provider.streams().filter(|_| counts_stalls).map(Streams::event_delay)),
             provider,
             waits: 0,
@@ -114,7 +138,7 @@ impl Order {
         if self.settled & bit != 0 {
             self.unsettle(slot);
         }
-        Pending { streams: bit, time: self.clock }
+        Pending { streams: bit, time: self.clock, epoch: Epoch::default() }
     }
 
     #[cold]
@@ -126,7 +150,11 @@ impl Order {
 
     /// All that an owner has freed or waited for so far.
     pub(super) fn all_of(&self, owner: LaneId) -> Pending {
-        self.last_free.get(owner as usize).map_or_else(Pending::default, |&time| Pending { streams: 1 << owner, time })
+        self.last_free.get(owner as usize).map_or_else(Pending::default, |&time| Pending {
+            streams: 1 << owner,
+            time,
+            epoch: Epoch::default(),
+        })
     }
 
     /// Whether `taker`, a slot or the host, is known to come after this work.
@@ -167,8 +195,13 @@ impl Order {
         Ok(())
     }
 
-    /// Makes sure that the slot's frees are covered by an event or known to be done, unless its stream is capturing.
+    /// Makes sure that the slot's frees are covered by an event or known to be done, unless a capture is in the way.
     fn cover(&mut self, slot: usize, streams: &dyn Streams, ask_if_idle: bool) -> Result<()> {
+        if self.expects_captures() { Ok(()) } else { self.cover_now(slot, streams, ask_if_idle) }
+    }
+
+    /// For a stream that no other thread can bring into a capture meanwhile.
+    fn cover_now(&mut self, slot: usize, streams: &dyn Streams, ask_if_idle: bool) -> Result<()> {
         let (last, done) = (self.last_free[slot], self.after[HOST as usize][slot]);
         let covered = self.slots[slot].events.back().map_or(done, |&(time, _)| time.max(done));
         let Some(stream) = self.attached_stream(slot).filter(|_| last > if ask_if_idle { done } else { covered })
@@ -264,9 +297,12 @@ impl Order {
         self.slots[slot as usize].strain > 1024
     }
 
-    /// The slot of a stream that is not capturing; `None` if all are taken by streams that are attached or busy.
+    /// The slot of a stream that is not capturing; `None` if it is about to, or if all slots are taken by streams that
+    /// are attached or busy.
     pub(super) fn slot_of(&mut self, stream: Stream, streams: &dyn Streams) -> Result<Option<LaneId>> {
-        if let Some(slot) = self.attached_slot(stream) {
+        if self.is_announced_on(stream) {
+            return Ok(None);
+        } else if let Some(slot) = self.attached_slot(stream) {
             return Ok(Some(slot));
         }
         // SAFETY: the stream is alive and not capturing.
@@ -288,6 +324,24 @@ impl Order {
         Ok(Some(slot as LaneId))
     }
 
+    #[inline(always)]
+    pub(super) fn expects_captures(&self) -> bool {
+        !self.announced.is_empty()
+    }
+
+    pub(super) fn is_announced_on(&self, stream: Stream) -> bool {
+        self.announced.contains(&stream)
+    }
+
+    pub(super) fn begin_capture(&mut self, stream: Stream) -> Result<()> {
+        // This is the last chance to cover the attached streams' frees.
+        self.poll().map(|()| self.announced.push(stream))
+    }
+
+    pub(super) fn end_capture(&mut self, stream: Stream) {
+        self.announced.retain(|&known| known != stream);
+    }
+
     pub(super) fn attach(&mut self, stream: Stream, streams: &dyn Streams) -> Result<()> {
         let slot = self.slot_of(stream, streams)?;
         self.attached.extend(slot.map(|slot| (stream, slot)));
@@ -295,7 +349,7 @@ impl Order {
     }
 
     pub(super) fn detach(&mut self, stream: Stream, streams: &dyn Streams) -> Result<()> {
-        self.attached_slot(stream).map_or(Ok(()), |slot| self.cover(slot as usize, streams, false))?;
+        self.attached_slot(stream).map_or(Ok(()), |slot| self.cover_now(slot as usize, streams, false))?;
         self.attached.retain(|(known, _)| *known != stream);
         Ok(())
     }

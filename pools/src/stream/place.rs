@@ -1,7 +1,7 @@
 //! The slow path of allocation: wait for a hole, gather holes, stitch, and only then grow.
 
-use super::heap::{Heap, SPAN, UNIT};
-use super::lanes::{FIXED_LANES, GROUPS, SHARED};
+use super::heap::{Heap, Role, SPAN, UNIT};
+use super::lanes::{GROUPS, SHARED};
 use super::order::{HOST, Pending};
 use super::slabs;
 use crate::fit::{LaneId, NodeId};
@@ -11,7 +11,8 @@ use umpool_providers::{Error, ErrorKind, Result, Stream};
 /// One attempt to place a node or a stitched block.
 #[derive(Clone, Copy)]
 pub(super) struct Want {
-    /// A slot, or the host.
+    pub owner: LaneId,
+    /// The owner if it is a slot, and otherwise the host.
     pub taker: LaneId,
     pub stream: Stream,
     pub size: usize,
@@ -36,12 +37,13 @@ impl Heap {
             None => (request.size.next_multiple_of(UNIT).max(SPAN), request.align.max(UNIT)),
         };
         // A graph would keep a view mapped for its whole life, so scopes do not stitch.
-        let may_stitch = class.is_none() && owner < FIXED_LANES && align <= self.backing.granularity();
+        let may_stitch =
+            class.is_none() && !self.owners[owner as usize].role.is_scope() && align <= self.backing.granularity();
         loop {
             if let Some(address) = class.and_then(|class| self.take_small(owner, class)) {
                 return Ok(address.get());
             }
-            let want = Want { taker: owner.min(HOST), stream, size, align, may_stitch };
+            let want = Want { owner, taker: owner.min(HOST), stream, size, align, may_stitch };
             let placed = if class.is_some() { self.place_slab(owner, want) } else { self.place(owner, want) };
             match (placed?, class) {
                 (Placed::Node(node), Some(class)) => self.add_slab(node, owner, class),
@@ -97,12 +99,17 @@ impl Heap {
                 return Ok(placed);
             }
         }
-        self.close_scopes();
-        self.gather_and_place(want, false).or_else(|error| match error.kind() {
+        self.collect(want.owner)?;
+        let is_client = self.owners[owner as usize].role == Role::Client;
+        let attempt = |heap: &mut Self, by_force| match is_client {
+            true => heap.place_for_client(want),
+            false => heap.gather_and_place(want, by_force),
+        };
+        attempt(self, false).or_else(|error| match error.kind() {
             ErrorKind::OutOfMemory => {
                 self.close_nurseries();
                 self.join_groups();
-                self.gather_and_place(want, true)
+                attempt(self, true)
             }
             _ => Err(error),
         })
@@ -116,14 +123,19 @@ impl Heap {
             self.gather_ready(want.taker)?;
             want.taker
         };
-        if let Some(placed) = self.try_lane(lane, want)? {
-            return Ok(placed);
-        }
         if lane == SHARED && self.groups.are_apart() {
-            lane = self.make_room_in_group(want);
             if let Some(placed) = self.try_lane(lane, want)? {
                 return Ok(placed);
             }
+            lane = self.make_room_in_group(want);
+        }
+        self.place_in(lane, want)
+    }
+
+    /// Takes a hole of the lane, or stitches its holes, or grows it.
+    pub(super) fn place_in(&mut self, lane: LaneId, want: Want) -> Result<Placed> {
+        if let Some(placed) = self.try_lane(lane, want)? {
+            return Ok(placed);
         }
         if want.may_stitch
             && let Some(placed) = self.stitch(lane, want)?
@@ -136,7 +148,7 @@ impl Heap {
 
     /// Gives back free memory whose work is done, until `keep` bytes are held.
     pub(super) fn release(&mut self, keep: usize) -> Result<()> {
-        self.close_scopes();
+        self.collect(HOST)?;
         self.close_nurseries();
         self.gather_ready(HOST)?;
         self.shrink(HOST, keep)

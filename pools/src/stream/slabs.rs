@@ -2,7 +2,7 @@
 //!
 //! Only its owner takes blocks from it, and only frees that the owner comes after put them back. So blocks need no tags.
 
-use super::heap::{Heap, SLAB, SPAN, UNIT};
+use super::heap::{Heap, Owner, SLAB, SPAN, UNIT};
 use crate::Block;
 use crate::fit::{LaneId, NodeId};
 use std::num::NonZeroUsize;
@@ -127,9 +127,15 @@ impl Heap {
         slab.free |= 1 << (index % 64);
         if was_full {
             self.link(id);
-        } else if slab.free == slab.all && (slab.previous | slab.next) != NONE && !self.groups.are_apart() {
-            // An owner's only slab of a class stays, so that one block going back and forth costs nothing. So do all
-            // while streams are in groups, since a slab that passed from one to the other would tie them.
+        } else if slab.free == slab.all && (slab.previous | slab.next) != NONE {
+            // An owner's only slab of a class stays, so that one block going back and forth costs nothing.
+            self.shed_slab(id);
+        }
+    }
+
+    #[inline(never)]
+    fn shed_slab(&mut self, id: u32) {
+        if !self.should_keep_slab(self.slabs[id].node, self.slabs[id].owner) {
             self.remove_slab(id);
         }
     }
@@ -175,22 +181,24 @@ impl Heap {
             class: class as u8,
             ..Slab::default()
         };
+        self.fit[node].owner = owner;
         self.set_spans(node, SLAB, id);
         self.link(id);
     }
 
-    #[inline(never)]
     fn remove_slab(&mut self, id: u32) {
         self.unlink(id);
         let Slab { node, owner, .. } = std::mem::take(&mut self.slabs[id]);
         self.set_spans(node, 0, 0);
         self.slabs.vacant.push(id);
-        self.fit.give(node, self.lane_for_slab(node, owner), self.order.all_of(owner));
+        let (lane, tag) = self.route_of_slab(node, owner);
+        self.fit.give(node, lane, tag);
     }
 
-    pub(super) fn remove_empty_slabs(&mut self) {
+    pub(super) fn remove_empty_slabs_of(&mut self, is_chosen: impl Fn(&[Owner], LaneId) -> bool) {
         for id in 1..self.slabs.records.len() as u32 {
-            if self.slabs[id].all != 0 && self.slabs[id].free == self.slabs[id].all {
+            let Slab { owner, free, all, .. } = self.slabs[id];
+            if all != 0 && free == all && is_chosen(&self.owners, owner) {
                 self.remove_slab(id);
             }
         }

@@ -3,7 +3,7 @@
 use super::backing::pages_of;
 use super::heap::{Heap, VIEW};
 use super::lanes::VIEW_SPACE;
-use super::order::{Order, Pending};
+use super::order::{HOST, Order, Pending};
 use super::place::{Placed, Want};
 use super::views::{Hole, View};
 use crate::fit::{LaneId, NodeId, Tag};
@@ -47,7 +47,9 @@ impl Heap {
     pub(super) fn take_view(&mut self, owner: LaneId, size: usize) -> Option<NonZeroUsize> {
         let id = self.cached_view(self.owners[owner as usize].home, size)?;
         let work = self.work_under(id, size);
-        self.order.is_after(owner, work).then(|| self.claim(id, owner, size).ok().and_then(NonZeroUsize::new))?
+        self.order
+            .is_after(owner.min(HOST), work)
+            .then(|| self.claim(id, owner, size).ok().and_then(NonZeroUsize::new))?
     }
 
     /// Takes the heap's bytes under a view that `find` has just given, and makes its prefix a live block.
@@ -60,7 +62,9 @@ impl Heap {
             while self.fit[hole].address > range.start {
                 hole = self.fit[hole].below;
             }
-            pieces.push(self.fit.take(hole, range.start, range.len()));
+            let piece = self.fit.take(hole, range.start, range.len());
+            self.fit[piece].owner = owner;
+            pieces.push(piece);
         }
         self.views.uses += 1;
         let (last_use, view) = (self.views.uses, &mut self.views[id]);
@@ -91,6 +95,15 @@ impl Heap {
         runs
     }
 
+    /// Whether the lane can serve the block with no new pages.
+    pub(super) fn has_room(&mut self, lane: LaneId, want: Want) -> bool {
+        self.fit.search(lane, want.size, want.align).is_some()
+            || want.may_stitch
+                && self.views.capacity > 0
+                && self.list_holes(lane) >= want.size
+                && self.free_runs().iter().map(Range::len).sum::<usize>() >= want.size
+    }
+
     /// Places a block in a view, growing only by what the free pages lack. `None` means that plain growth is better.
     pub(super) fn stitch(&mut self, lane: LaneId, want: Want) -> Result<Option<Placed>> {
         if self.views.capacity == 0 {
@@ -105,7 +118,7 @@ impl Heap {
                 let lacking = want.size.saturating_sub(free);
                 let is_worthwhile =
                     plain > self.source.room() || plain.saturating_sub(lacking) > self.source.held() / SMALL_SAVING;
-                if free == 0 || !is_worthwhile || !self.make_room_for_view(want.size)? {
+                if free == 0 || !is_worthwhile || !self.make_room_for_view(want)? {
                     return Ok(None);
                 }
                 if lacking > 0 {
@@ -126,7 +139,7 @@ impl Heap {
         for hole in self.holes_under(id, want.size).collect::<Vec<_>>() {
             self.adopt(hole, want.taker);
         }
-        self.claim(id, want.taker, want.size).map(|address| Some(Placed::Stitched(address)))
+        self.claim(id, want.owner, want.size).map(|address| Some(Placed::Stitched(address)))
     }
 
     /// The largest runs, and for the rest the first pages of the smallest run that is enough.
@@ -175,7 +188,7 @@ impl Heap {
     /// Evicts the least recently used views whose work is done, and says whether another now fits.
     ///
     /// It starts a little early, because the first question about a stream's work only records an event.
-    fn make_room_for_view(&mut self, size: usize) -> Result<bool> {
+    fn make_room_for_view(&mut self, Want { size, owner, .. }: Want) -> Result<bool> {
         let most_bytes = MAX_ALIASING * self.source.held();
         let is_within = |heap: &Self, sixteenths: usize| {
             heap.views.len() * 16 < heap.views.capacity * sixteenths
@@ -183,10 +196,12 @@ impl Heap {
         };
         while !is_within(self, 15) {
             let idle = self.views.ids().filter(|&id| self.views[id].pieces.is_empty());
-            match idle.min_by_key(|&id| self.views[id].last_use) {
-                Some(id) if self.order.is_done(self.views[id].pending)? => self.cut_view(id, 0)?,
-                _ => break,
+            let Some(id) = idle.min_by_key(|&id| self.views[id].last_use) else { break };
+            let work = self.views[id].pending;
+            if !(self.is_cleared(work.epoch(), owner)? && self.order.is_done(work)?) {
+                break;
             }
+            self.cut_view(id, 0)?;
         }
         Ok(is_within(self, 16))
     }

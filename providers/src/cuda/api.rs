@@ -11,8 +11,12 @@ use std::sync::OnceLock;
 pub(super) type Handle = *mut c_void;
 
 pub(super) const OUT_OF_MEMORY: i32 = 2;
+pub(super) const INVALID_HANDLE: i32 = 400;
 pub(super) const NOT_READY: i32 = 600;
 pub(super) const CAPTURE_IMPLICIT: i32 = 906;
+/// `INVALID_CONTEXT` and `CONTEXT_IS_DESTROYED`.
+pub(super) const CONTEXT_IS_DESTROYED: [i32; 2] = [201, 709];
+pub(super) const STREAM_NON_BLOCKING: u32 = 1;
 
 /// `CUmemLocation` for a device.
 #[repr(C)]
@@ -57,6 +61,10 @@ macro_rules! entry_points {
         #[allow(non_snake_case, reason = "the driver's names")]
         pub(super) struct Api {
             $(pub $name: unsafe extern "C" fn($($argument),*) -> i32,)+
+            /// From CUDA 12.4, which brought green contexts.
+            pub cuStreamGetGreenCtx: Option<unsafe extern "C" fn(Handle, *mut Handle) -> i32>,
+            /// From CUDA 12.5.
+            pub cuCtxRecordEvent: Option<unsafe extern "C" fn(Handle, Handle) -> i32>,
             _library: libloading::Library,
         }
 
@@ -65,6 +73,10 @@ macro_rules! entry_points {
                 Ok(Self {
                     // SAFETY: the signature is the driver's own for this symbol, and the library stays loaded.
                     $($name: *unsafe { library.get(concat!(stringify!($name) $(, $version)?)) }.or(Err(stringify!($name)))?,)+
+                    // SAFETY: as above.
+                    cuStreamGetGreenCtx: unsafe { library.get("cuStreamGetGreenCtx") }.ok().map(|symbol| *symbol),
+                    // SAFETY: as above.
+                    cuCtxRecordEvent: unsafe { library.get("cuCtxRecordEvent") }.ok().map(|symbol| *symbol),
                     _library: library,
                 })
             }
@@ -83,6 +95,8 @@ entry_points! {
     cuDeviceCanAccessPeer(*mut i32, i32, i32);
     cuDevicePrimaryCtxRetain(*mut Handle, i32);
     cuDevicePrimaryCtxRelease "_v2" (i32);
+    cuDevicePrimaryCtxGetState(i32, *mut u32, *mut i32);
+    cuCtxGetId(Handle, *mut u64);
     cuCtxGetCurrent(*mut Handle);
     cuCtxPushCurrent "_v2" (Handle);
     cuCtxPopCurrent "_v2" (*mut Handle);
@@ -134,7 +148,7 @@ entry_points! {
 /// Makes one driver call and turns its code into a `Result`. The caller supplies the `unsafe`.
 macro_rules! cu {
     ($api:expr, $name:ident($($argument:expr),*)) => {
-        $api.check(stringify!($name), $crate::faults::pass(stringify!($name), || ($api.$name)($($argument),*)))
+        $api.call(stringify!($name), || ($api.$name)($($argument),*))
     };
 }
 pub(super) use cu;
@@ -166,11 +180,11 @@ impl Api {
     }
 
     #[inline]
-    pub(super) fn check(&self, call: &'static str, code: i32) -> Result<()> {
-        match code {
+    pub(super) fn call(&self, name: &'static str, call: impl FnOnce() -> i32) -> Result<()> {
+        match crate::faults::pass(name, call) {
             0 => Ok(()),
-            OUT_OF_MEMORY => Err(self.error(ErrorKind::OutOfMemory, call, code)),
-            _ => Err(self.error(ErrorKind::Native, call, code)),
+            OUT_OF_MEMORY => Err(self.error(ErrorKind::OutOfMemory, name, OUT_OF_MEMORY)),
+            code => Err(self.error(ErrorKind::Native, name, code)),
         }
     }
 

@@ -1,8 +1,9 @@
 //! A CUDA context, and how any thread enters it and leaves itself as it was.
 
 use super::api::{Api, Handle, created, cu};
+use super::known::Known;
 use crate::device::no_such_device;
-use crate::{DriverContext, ProviderKind, ProviderParams, Result, lock};
+use crate::{DriverContext, ProviderKind, ProviderParams, Result, Stream, lock};
 use std::{ptr::null_mut, sync::Arc, sync::Mutex};
 
 const CAPTURE_MODE_RELAXED: u32 = 2;
@@ -12,11 +13,24 @@ pub(super) struct Context {
     pub device: i32,
     /// Events that are ready for another record.
     pub spare_events: Mutex<Vec<usize>>,
+    pub known: Arc<Known>,
     native: DriverContext,
 }
 
 /// One reference to a device's primary context.
-struct Primary(&'static Api, i32);
+pub(super) struct Primary(&'static Api, i32, usize);
+
+impl Primary {
+    pub(super) fn retain(api: &'static Api, device: i32) -> Result<Self> {
+        // SAFETY: `out` is writable.
+        let retain = |out| unsafe { cu!(api, cuDevicePrimaryCtxRetain(out, device)) };
+        Ok(Self(api, device, created("cuDevicePrimaryCtxRetain", retain)?.addr().get()))
+    }
+
+    pub(super) fn handle(&self) -> Handle {
+        self.2 as Handle
+    }
+}
 
 impl Drop for Primary {
     fn drop(&mut self) {
@@ -46,26 +60,17 @@ impl Context {
         if index >= count as u32 {
             return Err(no_such_device(ProviderKind::Cuda, index, count as usize));
         }
-        let mut device = index as i32;
         let native = match &params.context {
-            Some(given) => {
-                let _entered = Entered::new(api, given.as_raw())?;
-                // SAFETY: a context is current and `device` is writable.
-                unsafe { cu!(api, cuCtxGetDevice(&mut device)) }?;
-                given.clone()
+            Some(given) => given.clone(),
+            None => {
+                let primary = Primary::retain(api, index as i32)?;
+                // SAFETY: `primary` holds the reference that keeps the handle valid.
+                unsafe { DriverContext::from_raw(ProviderKind::Cuda, primary.handle(), Some(Arc::new(primary))) }?
             }
-            // SAFETY: `out` is writable, and `Primary` holds the reference that keeps the handle valid.
-            None => unsafe {
-                let handle =
-                    created("cuDevicePrimaryCtxRetain", |out| cu!(api, cuDevicePrimaryCtxRetain(out, device)))?;
-                DriverContext::from_raw(
-                    ProviderKind::Cuda,
-                    handle.as_ptr().cast(),
-                    Some(Arc::new(Primary(api, device))),
-                )?
-            },
         };
-        Ok(Arc::new(Self { api, device, spare_events: Mutex::default(), native }))
+        // SAFETY: `native` holds the context alive.
+        let known = unsafe { Known::of(api, native.as_raw()) }?;
+        Ok(Arc::new(Self { api, device: known.device, spare_events: Mutex::default(), known, native }))
     }
 
     pub(super) fn handle(&self) -> Handle {
@@ -74,6 +79,29 @@ impl Context {
 
     pub(super) fn enter(&self) -> Result<Entered> {
         Entered::new(self.api, self.handle())
+    }
+
+    /// The calling thread's context, or this one if it has none.
+    #[inline]
+    pub(super) fn current(&self) -> Result<Handle> {
+        let mut current = null_mut();
+        // SAFETY: `current` is writable.
+        unsafe { cu!(self.api, cuCtxGetCurrent(&mut current)) }?;
+        Ok(if current.is_null() { self.handle() } else { current })
+    }
+
+    /// The context that gives a default stream's handle its meaning. Other streams know their own.
+    pub(super) fn of_default(&self, stream: Stream) -> Result<Option<Handle>> {
+        match stream.context() {
+            Some(context) => Ok(Some(context as Handle)),
+            None => (stream.as_raw() <= Stream::PER_THREAD.as_raw()).then(|| self.current()).transpose(),
+        }
+    }
+
+    /// The driver's handle for a live stream, and a context in which it means that stream.
+    pub(super) fn enter_for(&self, stream: Stream) -> Result<(Handle, Entered)> {
+        let entered = Entered::new(self.api, self.of_default(stream)?.unwrap_or(self.handle()))?;
+        Ok((if stream.context().is_some() { null_mut() } else { stream.as_raw() }, entered))
     }
 }
 

@@ -1,8 +1,13 @@
 //! CUDA device, pinned host and managed memory.
 
 mod api;
+mod clearing;
 mod context;
+mod events;
+mod known;
+mod nccl;
 mod pages;
+mod peers;
 mod sharing;
 mod streams;
 
@@ -11,6 +16,7 @@ use crate::{ProviderKind, ProviderParams, Result, Stream, Streams, sys};
 use api::{Api, Handle, created, cu};
 use context::Context;
 pub use context::current_cuda_context;
+use peers::Peers;
 pub(crate) use sharing::import;
 use std::{ffi::CStr, ptr::NonNull, sync::Arc};
 
@@ -41,6 +47,7 @@ pub(crate) struct Cuda {
     info: ProviderInfo,
     host_flags: u32,
     pages: Option<pages::DevicePages>,
+    peers: Arc<Peers>,
     /// Carries fills and copies, so that they wait for no other work.
     transfers: streams::CudaStream,
     context: Arc<Context>,
@@ -61,10 +68,15 @@ impl Cuda {
             context: context.handle() as usize,
             ..ProviderInfo::new("cuda", memory, if direct { Access::Direct } else { Access::Copied })
         };
+        let peers = Peers::new(api, device);
+        if memory == MemoryKind::Device {
+            peers.welcome_devices_in_use()?;
+        }
         Ok(Self {
             info,
             host_flags: values.portable as u32 | (values.mapped as u32) << 1 | (values.write_combined as u32) << 2,
-            pages: if memory == MemoryKind::Device { pages::DevicePages::new(&context)? } else { None },
+            pages: if memory == MemoryKind::Device { pages::DevicePages::new(&context, &peers)? } else { None },
+            peers,
             transfers: streams::CudaStream::new(&context)?,
             context,
         })
@@ -78,9 +90,9 @@ impl Cuda {
         unsafe { cu!(self.context.api, cuStreamSynchronize(stream)) }
     }
 
-    fn enter_managed(&self) -> Result<context::Entered> {
+    fn require_managed(&self) -> Result<()> {
         match self.info.memory {
-            MemoryKind::Managed => self.context.enter(),
+            MemoryKind::Managed => Ok(()),
             _ => Err(Error::unsupported("prefetch and advice need memory = \"managed\"")),
         }
     }
@@ -151,13 +163,13 @@ unsafe impl Provider for Cuda {
     }
 
     unsafe fn prefetch(&self, ptr: NonNull<u8>, len: usize, to: Location, stream: Stream) -> Result<()> {
-        let _entered = self.enter_managed()?;
+        let (stream, _entered) = self.require_managed().and_then(|()| self.context.enter_for(stream))?;
         // SAFETY: the caller vouches for the range and the stream.
-        unsafe { cu!(self.context.api, cuMemPrefetchAsync(ptr.as_ptr().cast(), len, processor(to), stream.as_raw())) }
+        unsafe { cu!(self.context.api, cuMemPrefetchAsync(ptr.as_ptr().cast(), len, processor(to), stream)) }
     }
 
     unsafe fn advise(&self, ptr: NonNull<u8>, len: usize, advice: Advice, on: bool) -> Result<()> {
-        let _entered = self.enter_managed()?;
+        let _entered = self.require_managed().and_then(|()| self.context.enter())?;
         // In `CUmem_advise`, each "unset" follows its "set".
         let (set, location) = match advice {
             Advice::ReadMostly => (1, Location::Host),
@@ -166,6 +178,12 @@ unsafe impl Provider for Cuda {
         };
         // SAFETY: the caller vouches for the range.
         unsafe { cu!(self.context.api, cuMemAdvise(ptr.as_ptr().cast(), len, set + !on as u32, processor(location))) }
+    }
+
+    fn allow_peer(&self, device: u32) -> Result<()> {
+        let _entered = self.context.enter()?;
+        // Every device can reach pinned and managed memory.
+        if self.info.memory == MemoryKind::Device { self.peers.allow(device) } else { Ok(()) }
     }
 
     fn pages(&self) -> Option<&dyn Pages> {

@@ -1,8 +1,8 @@
 //! Device pages, through the driver's virtual memory calls.
 
-use super::api::{AccessDesc, AllocationProp, MemLocation, created, cu};
+use super::api::{AllocationProp, MemLocation, created, cu};
 use super::context::Context;
-use crate::sharing::Mappings;
+use super::peers::Peers;
 use crate::{Error, Page, Pages, Result};
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
@@ -10,19 +10,16 @@ use std::sync::Arc;
 const ATTRIBUTE_VIRTUAL_MEMORY: u32 = 102;
 const ATTRIBUTE_FILE_DESCRIPTORS: u32 = 103;
 const ATTRIBUTE_RDMA_ON_PAGES: u32 = 110;
-const READ_WRITE: u32 = 3;
 
 pub(super) struct DevicePages {
     context: Arc<Context>,
     properties: AllocationProp,
-    /// This device and each peer that can reach it.
-    access: Vec<AccessDesc>,
+    peers: Arc<Peers>,
     granularity: usize,
-    pub mappings: Mappings,
 }
 
 impl DevicePages {
-    pub(super) fn new(context: &Arc<Context>) -> Result<Option<Self>> {
+    pub(super) fn new(context: &Arc<Context>, peers: &Arc<Peers>) -> Result<Option<Self>> {
         let (api, device) = (context.api, context.device);
         if !api.has(device, ATTRIBUTE_VIRTUAL_MEMORY)? {
             return Ok(None);
@@ -36,26 +33,14 @@ impl DevicePages {
             rdma: api.has(device, ATTRIBUTE_RDMA_ON_PAGES)? as u8,
             reserved: [0; 6],
         };
-        let mut access = Vec::new();
-        for peer in 0..api.device_count()? {
-            let mut reaches = 1;
-            if peer != device {
-                // SAFETY: `reaches` is writable.
-                unsafe { cu!(api, cuDeviceCanAccessPeer(&mut reaches, peer, device)) }?;
-            }
-            access.extend(
-                (reaches != 0).then_some(AccessDesc { location: MemLocation::device(peer), flags: READ_WRITE }),
-            );
-        }
         let mut granularity = 0;
         // SAFETY: both pointers are valid.
         unsafe { cu!(api, cuMemGetAllocationGranularity(&mut granularity, &properties, 0)) }?;
         Ok(Some(Self {
             context: context.clone(),
             properties,
-            access,
+            peers: peers.clone(),
             granularity: granularity.max(64 << 10),
-            mappings: Mappings::default(),
         }))
     }
 }
@@ -99,20 +84,18 @@ unsafe impl Pages for DevicePages {
             let mapped = pages.iter().try_for_each(|page| {
                 cu!(api, cuMemMap(at.wrapping_add(len).cast(), page.size, 0, page.handle, 0)).map(|()| len += page.size)
             });
-            let granted =
-                mapped.and_then(|()| cu!(api, cuMemSetAccess(at.cast(), len, self.access.as_ptr(), self.access.len())));
+            let granted = mapped.and_then(|()| self.peers.open(start, pages));
             if granted.is_err() && len > 0 {
                 let _ = cu!(api, cuMemUnmap(at.cast(), len));
             }
-            granted.map(|()| self.mappings.insert(start, pages))
+            granted
         }
     }
 
     unsafe fn unmap(&self, at: NonNull<u8>, pages: &[Page]) -> Result<()> {
         let _entered = self.context.enter()?;
+        let len = pages.iter().map(|page| page.size).sum();
         // SAFETY: the caller's promise.
-        unsafe { cu!(self.context.api, cuMemUnmap(at.as_ptr().cast(), pages.iter().map(|page| page.size).sum())) }?;
-        self.mappings.remove(at, pages);
-        Ok(())
+        self.peers.close(at, pages, || unsafe { cu!(self.context.api, cuMemUnmap(at.as_ptr().cast(), len)) })
     }
 }

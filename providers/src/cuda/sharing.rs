@@ -22,7 +22,7 @@ impl Sharing for Cuda {
     fn locate(&self, address: usize, len: usize) -> Result<Layout> {
         let (api, _entered) = (self.context.api, self.context.enter()?);
         let device = uuid(api, self.context.device)?;
-        if let Some((offset, pieces)) = self.pages.as_ref().and_then(|pages| pages.mappings.under(address, len)) {
+        if let Some((offset, pieces)) = self.peers.mappings.under(address, len) {
             return Ok(Layout { form: Form::CudaPages(device), offset, pieces });
         }
         let (mut base, mut size, mut handle) = (null_mut(), 0, IpcMemHandle([0; 64]));

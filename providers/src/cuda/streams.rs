@@ -1,15 +1,16 @@
-//! CUDA streams, events and graph capture.
+//! CUDA streams and graph capture.
 
 use super::Cuda;
-use super::api::{CAPTURE_IMPLICIT, Handle, NOT_READY, created, cu};
-use super::context::{Context, Entered};
-use crate::{Error, Event, Keep, OwnedStream, Result, Stream, Streams, lock};
+use super::api::{CAPTURE_IMPLICIT, Handle, INVALID_HANDLE, STREAM_NON_BLOCKING, created, cu};
+use super::context::Context;
+use super::events::{CudaEvent, readiness};
+use super::known::{Known, id_of};
+use crate::{Clearing, Error, Event, Keep, OwnedStream, Result, Stream, Streams};
 use std::{ptr::null_mut, sync::Arc};
 
-const STREAM_NON_BLOCKING: u32 = 1;
-const EVENT_NO_TIMING: u32 = 2;
 const USER_OBJECT_NO_SYNC: u32 = 1;
-const MAX_SPARE_EVENTS: usize = 256;
+/// Sets a legacy stream's id, which is its context's, apart from those that the driver counts up.
+const LEGACY_ID: u64 = 1 << 63;
 
 pub(super) struct CudaStream(Arc<Context>, Stream);
 
@@ -36,70 +37,33 @@ impl Drop for CudaStream {
     }
 }
 
-struct CudaEvent {
-    context: Arc<Context>,
-    handle: usize,
-    /// False for an event on a stream of another context, which cannot be recorded here again.
-    reusable: bool,
-}
-
-/// Turns "not ready" into `false`.
-fn readiness(result: Result<()>) -> Result<bool> {
-    match result {
-        Err(error) if error.native_code() == Some(NOT_READY) => Ok(false),
-        other => other.map(|()| true),
-    }
-}
-
-impl Event for CudaEvent {
-    fn is_done(&self) -> Result<bool> {
-        let _entered = self.context.enter()?;
-        // SAFETY: this value owns the event.
-        readiness(unsafe { cu!(self.context.api, cuEventQuery(self.handle as Handle)) })
-    }
-
-    fn synchronize(&self) -> Result<()> {
-        let _entered = self.context.enter()?;
-        // SAFETY: this value owns the event.
-        unsafe { cu!(self.context.api, cuEventSynchronize(self.handle as Handle)) }
-    }
-
-    unsafe fn order_before(&self, stream: Stream) -> Result<()> {
-        let _entered = self.context.enter()?;
-        // SAFETY: this value owns the event, and the caller vouches for the stream.
-        unsafe { cu!(self.context.api, cuStreamWaitEvent(stream.as_raw(), self.handle as Handle, 0)) }
-    }
-}
-
-impl Drop for CudaEvent {
-    fn drop(&mut self) {
-        let mut spare = lock(&self.context.spare_events);
-        if self.reusable && spare.len() < MAX_SPARE_EVENTS {
-            spare.push(self.handle);
-        } else {
-            // SAFETY: this value owns the event. Waits already queued on it are not affected.
-            let _ = unsafe { cu!(self.context.api, cuEventDestroy(self.handle as Handle)) };
-        }
-    }
-}
-
 impl Cuda {
     /// The capture's id and graph.
     ///
     /// # Safety
-    /// The stream is alive.
-    unsafe fn capture_info(&self, stream: Stream) -> Result<(u64, Handle)> {
+    /// The stream is alive, and its handle has its meaning in the current context.
+    unsafe fn capture_info(&self, stream: Handle) -> Result<(u64, Handle)> {
         let (mut status, mut id, mut graph, api) = (0, 0, null_mut(), self.context.api);
         // SAFETY: the outputs are writable or null, and the caller vouches for the stream.
-        unsafe {
-            cu!(api, cuStreamGetCaptureInfo(stream.as_raw(), &mut status, &mut id, &mut graph, null_mut(), null_mut()))
-        }?;
+        unsafe { cu!(api, cuStreamGetCaptureInfo(stream, &mut status, &mut id, &mut graph, null_mut(), null_mut())) }?;
         Ok((id, graph))
     }
 
-    /// The default streams' handles mean nothing without a current context; other streams know their own.
-    fn enter_for(&self, stream: Stream) -> Result<Option<Entered>> {
-        (stream.as_raw() <= Stream::PER_THREAD.as_raw()).then(|| self.context.enter()).transpose()
+    /// The stream's context, which from now on counts as one that can reach the memory.
+    ///
+    /// # Safety
+    /// The stream is alive.
+    pub(super) unsafe fn meet(&self, stream: Stream) -> Result<Arc<Known>> {
+        let api = self.context.api;
+        // SAFETY: `out` is writable, and the caller vouches for the stream and so for its context.
+        unsafe {
+            let ask = || created("cuStreamGetCtx", |out| cu!(api, cuStreamGetCtx(stream.as_raw(), out)));
+            let home = self.context.of_default(stream)?.map_or_else(|| ask().map(|home| home.as_ptr().cast()), Ok)?;
+            if home == self.context.handle() {
+                return Ok(self.context.known.clone());
+            }
+            Known::of(api, home).inspect(|known| self.peers.note_user(known.device))
+        }
     }
 }
 
@@ -109,50 +73,53 @@ unsafe impl Streams for Cuda {
         Ok(Arc::new(CudaStream::new(&self.context)?))
     }
 
+    fn default_stream(&self) -> Result<Stream> {
+        self.context.current().map(|context| Stream::legacy_of(context as usize))
+    }
+
     unsafe fn identify(&self, stream: Stream) -> Result<u64> {
-        let (mut id, _entered) = (0, self.context.enter()?);
+        let (api, mut id, (handle, _entered)) = (self.context.api, 0, self.context.enter_for(stream)?);
         // SAFETY: `id` is writable, and the caller vouches for the stream.
-        unsafe { cu!(self.context.api, cuStreamGetId(stream.as_raw(), &mut id)) }?;
-        Ok(id)
+        unsafe {
+            self.meet(stream)?;
+            // Asking for the legacy stream's own id would spoil a capture on a blocking stream.
+            if Stream::from_raw(handle).is_legacy() {
+                return id_of(api, self.context.current()?).map(|id| id | LEGACY_ID);
+            }
+            cu!(api, cuStreamGetId(handle, &mut id)).map(|()| id)
+        }
     }
 
     unsafe fn record(&self, stream: Stream) -> Result<Box<dyn Event>> {
-        let (api, _entered) = (self.context.api, self.context.enter()?);
-        // SAFETY: the outputs are writable, and the caller vouches for the stream and so for its context.
+        let (handle, _entered) = self.context.enter_for(stream)?;
+        // SAFETY: the caller vouches for the stream, and the event is of its context.
         unsafe {
-            let home = created("cuStreamGetCtx", |out| cu!(api, cuStreamGetCtx(stream.as_raw(), out)))?.as_ptr().cast();
-            let reusable = home == self.context.handle();
-            let _visiting = (!reusable).then(|| Entered::new(api, home)).transpose()?;
-            let spare = if reusable { lock(&self.context.spare_events).pop() } else { None };
-            let handle = match spare {
-                Some(handle) => handle,
-                None => created("cuEventCreate", |out| cu!(api, cuEventCreate(out, EVENT_NO_TIMING)))?.addr().get(),
-            };
-            let event = CudaEvent { context: self.context.clone(), handle, reusable };
-            cu!(api, cuEventRecord(handle as Handle, stream.as_raw()))?;
+            let event = CudaEvent::new(&self.context, self.meet(stream)?)?;
+            cu!(self.context.api, cuEventRecord(event.handle(), handle))?;
             Ok(Box::new(event))
         }
     }
 
     unsafe fn is_idle(&self, stream: Stream) -> Result<bool> {
-        let _entered = self.context.enter()?;
+        let (handle, _entered) = self.context.enter_for(stream)?;
         // SAFETY: the caller vouches for the stream.
-        readiness(unsafe { cu!(self.context.api, cuStreamQuery(stream.as_raw())) })
+        unsafe { self.meet(stream).and_then(|_| readiness(cu!(self.context.api, cuStreamQuery(handle)))) }
     }
 
     unsafe fn capture(&self, stream: Stream) -> Result<Option<u64>> {
-        let (mut status, _entered) = (0, self.enter_for(stream)?);
+        let entered = self.context.of_default(stream)?.map(|_| self.context.enter_for(stream)).transpose()?;
+        let (mut status, handle) = (0, entered.as_ref().map_or(stream.as_raw(), |entered| entered.0));
+        let explain = |error: Error| match error.native_code() {
+            Some(CAPTURE_IMPLICIT) => error.context("the legacy stream is unusable while a blocking stream captures"),
+            Some(INVALID_HANDLE) if stream == Stream::PER_THREAD => {
+                error.context("the current context has no per-thread stream, as it is a green one")
+            }
+            _ => error,
+        };
         // SAFETY: `status` is writable, and the caller vouches for the stream.
         unsafe {
-            cu!(self.context.api, cuStreamIsCapturing(stream.as_raw(), &mut status)).map_err(|error| {
-                match error.native_code() {
-                    Some(CAPTURE_IMPLICIT) => {
-                        error.context("the legacy stream is unusable while a blocking stream captures")
-                    }
-                    _ => error,
-                }
-            })?;
-            (status != 0).then(|| Ok(self.capture_info(stream)?.0)).transpose()
+            cu!(self.context.api, cuStreamIsCapturing(handle, &mut status)).map_err(explain)?;
+            (status != 0).then(|| Ok(self.capture_info(handle)?.0)).transpose()
         }
     }
 
@@ -161,11 +128,12 @@ unsafe impl Streams for Cuda {
             // SAFETY: the driver passes the box from below, once.
             drop(unsafe { Box::from_raw(keep.cast::<Keep>()) });
         }
-        let (api, _entered) = (self.context.api, self.context.enter()?);
+        let (api, (handle, _entered)) = (self.context.api, self.context.enter_for(stream)?);
         // SAFETY: the caller vouches for the stream. The user object owns the box once it exists, and the graph takes
         // a reference of its own before ours is dropped.
         unsafe {
-            let graph = self.capture_info(stream)?.1;
+            self.meet(stream)?;
+            let graph = self.capture_info(handle)?.1;
             if graph.is_null() {
                 return Err(Error::null("cuStreamGetCaptureInfo").context("the capture has failed"));
             }
@@ -181,5 +149,13 @@ unsafe impl Streams for Cuda {
         let _entered = self.context.enter()?;
         // SAFETY: a context is current.
         unsafe { cu!(self.context.api, cuCtxSynchronize()) }
+    }
+
+    fn clearing(&self) -> Option<&dyn Clearing> {
+        Some(self)
+    }
+
+    fn capture_warning(&self) -> Option<String> {
+        super::nccl::capture_warning()
     }
 }

@@ -4,15 +4,18 @@
 //! blocks. It also notes each call that a real driver would punish; see [`Sim::violations`].
 
 mod addresses;
+mod clearing;
 mod pages;
 mod streams;
+mod timeline;
 
+use crate::clearing::CaptureGate;
 use crate::params::Values;
 use crate::{Access, Error, ErrorKind, MemoryKind, Pages, Provider, ProviderInfo, Result, Streams, lock, sys};
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::{any::Any, ops::Range, ptr::NonNull};
-pub use streams::{Graph, Work};
+pub use {streams::Graph, timeline::Work};
 
 /// The native code of an injected fault that is not a lack of memory.
 pub const FAULT_CODE: i32 = 999;
@@ -30,6 +33,7 @@ pub const FAULT_CODE: i32 = 999;
 pub struct Sim {
     info: ProviderInfo,
     state: Arc<Mutex<State>>,
+    gate: Arc<CaptureGate>,
 }
 
 /// What a simulated device has out, and what it has been asked.
@@ -48,6 +52,10 @@ pub struct Usage {
     pub page_maps: u64,
     /// Device-side waits so far.
     pub waits: u64,
+    /// Times that the host has waited, for an event or for the whole device.
+    pub host_waits: u64,
+    /// Events recorded for the whole device.
+    pub context_events: u64,
 }
 
 #[derive(Default)]
@@ -66,7 +74,7 @@ struct State {
     /// Live pages: physical start to number of mappings.
     pages: HashMap<u64, usize>,
     physical_end: u64,
-    timeline: streams::Timeline,
+    timeline: timeline::Timeline,
 }
 
 impl State {
@@ -83,6 +91,25 @@ impl State {
     fn violation(&mut self, text: String) -> Error {
         self.violations.push(text.clone());
         Error::new(ErrorKind::Native, text)
+    }
+
+    fn physical(&self, mut at: usize, len: usize) -> Option<Vec<Range<u64>>> {
+        let (end, mut ranges) = (at.checked_add(len)?, Vec::<Range<u64>>::new());
+        while at < end {
+            let (&base, backing) = self.mappings.range(..=at).next_back()?;
+            let start = Some(backing.start + (at - base) as u64).filter(|start| backing.contains(start))?;
+            let len = (backing.end - start).min((end - at) as u64);
+            ranges.push(start..start + len);
+            at += len as usize;
+        }
+        Some(ranges)
+    }
+
+    fn require_unused(&mut self, range: Range<usize>) -> Result<()> {
+        if self.timeline.uses_addresses(&range) {
+            return Err(self.violation(format!("{range:#x?} is released under pending work")));
+        }
+        Ok(())
     }
 
     fn take_physical(&mut self, call: &'static str, size: usize, capacity: Option<usize>) -> Result<Range<u64>> {
@@ -117,7 +144,7 @@ impl Sim {
             capacity: Some(values.size),
             ..ProviderInfo::new("sim", MemoryKind::Device, Access::None)
         };
-        Self { info, state: Arc::default() }
+        Self { info, state: Arc::default(), gate: Arc::default() }
     }
 
     /// The controls of `provider`, if it is a `sim`.
@@ -141,24 +168,14 @@ impl Sim {
         lock(&self.state).usage
     }
 
-    /// Each misuse so far, such as unmapping memory under pending work or an illegal call during capture.
+    /// Each misuse so far, such as unmapping or reusing memory under pending work, or an illegal call during capture.
     pub fn violations(&self) -> Vec<String> {
         lock(&self.state).violations.clone()
     }
 
     /// The physical bytes behind some addresses, or `None` if any is unmapped. Aliases give equal ranges.
     pub fn physical(&self, ptr: NonNull<u8>, len: usize) -> Option<Vec<Range<u64>>> {
-        let state = lock(&self.state);
-        let (mut at, end) = (ptr.addr().get(), ptr.addr().get().checked_add(len)?);
-        let mut ranges = Vec::new();
-        while at < end {
-            let (&base, backing) = state.mappings.range(..=at).next_back()?;
-            let start = Some(backing.start + (at - base) as u64).filter(|start| backing.contains(start))?;
-            let len = (backing.end - start).min((end - at) as u64);
-            ranges.push(start..start + len);
-            at += len as usize;
-        }
-        Some(ranges)
+        lock(&self.state).physical(ptr.addr().get(), len)
     }
 
     /// The physical bytes of every chunk and mapped page, in order.

@@ -1,115 +1,76 @@
-//! Simulated streams. Each keeps a vector clock of the work that its next work comes after.
+//! Simulated streams, events and graphs.
 //!
 //! Any handle names a stream, which exists from its first use.
 
+use super::timeline::{Clock, Name, Work};
 use super::{Sim, State};
-use crate::{Event, Keep, OwnedStream, Result, Stream, Streams, lock, sys};
-use std::collections::{BTreeMap, HashMap};
+use crate::{Clearing, Event, Keep, OwnedStream, Result, Stream, Streams, lock, sys};
+use std::cell::Cell;
 use std::sync::{Arc, Mutex};
-use std::{ops::Range, ptr::NonNull, time::Duration};
+use std::{ptr::NonNull, time::Duration};
 
-/// Stream id to the number of that stream's launches.
-type Clock = BTreeMap<u64, u64>;
-
-/// One launch on a simulated stream.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Work {
-    stream: u64,
-    number: u64,
-}
+thread_local!(static CONTEXT: Cell<usize> = const { Cell::new(0) });
 
 /// A captured graph. Dropping it stands for destroying the graph and all its executables.
 pub struct Graph {
-    _kept: Vec<Keep>,
+    kept: Vec<Keep>,
 }
 
-#[derive(Default)]
-struct Queue {
-    id: u64,
-    launches: u64,
-    after: Clock,
-    capture: Option<u64>,
-}
-
-#[derive(Default)]
-pub(super) struct Timeline {
-    queues: HashMap<(Stream, u32), Queue>,
-    last_id: u64,
-    done: Clock,
-    pending: Vec<(Work, Range<usize>)>,
-    captures: HashMap<u64, Vec<Keep>>,
-}
-
-fn merge(into: &mut Clock, from: &Clock) {
-    for (&stream, &number) in from {
-        into.entry(stream).and_modify(|known| *known = number.max(*known)).or_insert(number);
-    }
-}
-
-fn covers(clock: &Clock, work: Work) -> bool {
-    clock.get(&work.stream).is_some_and(|&number| number >= work.number)
-}
-
-impl Timeline {
-    fn queue(&mut self, stream: Stream) -> &mut Queue {
-        let thread = if stream == Stream::PER_THREAD { sys::thread_id() } else { 0 };
-        self.queues.entry((stream, thread)).or_insert_with(|| {
-            self.last_id += 1;
-            Queue { id: self.last_id, ..Queue::default() }
-        })
-    }
-
-    fn is_done(&self, clock: &Clock) -> bool {
-        clock.iter().all(|(&stream, &number)| covers(&self.done, Work { stream, number }))
-    }
-
-    fn finish(&mut self, clock: &Clock) {
-        merge(&mut self.done, clock);
-        self.pending.retain(|(work, _)| !covers(&self.done, *work));
-    }
-
-    fn finish_all(&mut self) {
-        for (work, _) in self.pending.drain(..) {
-            self.done.insert(work.stream, work.number);
-        }
+/// The stream that a handle means on the calling thread.
+fn name(stream: Stream) -> Name {
+    match stream {
+        Stream::PER_THREAD => (Stream::legacy_of(CONTEXT.get()), sys::thread_id()),
+        _ if stream.is_legacy() => (Stream::legacy_of(CONTEXT.get()), 0),
+        _ => (stream, 0),
     }
 }
 
 impl State {
-    pub(super) fn require_unused(&mut self, range: Range<usize>) -> Result<()> {
-        if self.timeline.pending.iter().any(|(_, used)| used.start < range.end && range.start < used.end) {
-            return Err(self.violation(format!("{range:#x?} is released under pending work")));
-        }
-        Ok(())
-    }
-
-    /// The stream's queue, for a call that is illegal during capture.
-    fn eager_queue(&mut self, call: &'static str, stream: Stream) -> Result<&mut Queue> {
+    /// The stream, for a call that is illegal during capture.
+    fn eager(&mut self, call: &'static str, stream: Stream) -> Result<Name> {
         self.enter(call)?;
-        if self.timeline.queue(stream).capture.is_some() {
-            return Err(self.violation(format!("{call} on a capturing stream")));
+        match self.timeline.capture(name(stream)) {
+            Some(_) => Err(self.violation(format!("{call} on a capturing stream"))),
+            None => Ok(name(stream)),
         }
-        Ok(self.timeline.queue(stream))
     }
 }
 
 impl Sim {
+    /// Gives the calling thread another context, with default streams of its own, on every `sim`. It starts in 0.
+    pub fn set_context(context: u32) {
+        CONTEXT.set(context as usize);
+    }
+
     /// Queues work that uses `len` bytes at `ptr` and stays pending until it is finished.
     pub fn launch(&self, stream: Stream, ptr: NonNull<u8>, len: usize) -> Work {
-        let timeline = &mut lock(&self.state).timeline;
-        let queue = timeline.queue(stream);
-        queue.launches += 1;
-        queue.after.insert(queue.id, queue.launches);
-        let work = Work { stream: queue.id, number: queue.launches };
-        timeline.pending.push((work, ptr.addr().get()..ptr.addr().get().saturating_add(len)));
-        work
+        let (mut state, at) = (lock(&self.state), ptr.addr().get());
+        let physical = state.physical(at, len).unwrap_or_default();
+        state.timeline.launch(name(stream), at..at.saturating_add(len), physical, Vec::new())
+    }
+
+    /// Queues the end of a launch of `graph`. What the graph keeps alive stays until that is finished.
+    pub fn launch_graph(&self, stream: Stream, graph: &Graph) -> Work {
+        lock(&self.state).timeline.launch(name(stream), 0..0, Vec::new(), graph.kept.clone())
+    }
+
+    /// Notes that `len` bytes at `ptr` have a new owner, who uses them on `stream` or, with none, anywhere. It is a
+    /// violation if they are unmapped, or if pending work uses them, under any address, and does not come before that.
+    pub fn reuse(&self, ptr: NonNull<u8>, len: usize, stream: Option<Stream>) {
+        let mut state = lock(&self.state);
+        let problem = match state.physical(ptr.addr().get(), len) {
+            None => "are not all mapped",
+            Some(physical) if state.timeline.uses_bytes(&physical, stream.map(name)) => "are reused under pending work",
+            Some(_) => return,
+        };
+        state.violation(format!("{len} bytes at {ptr:p} {problem}"));
     }
 
     /// Completes the work queued on `stream`, and all that it waits for.
     pub fn finish(&self, stream: Stream) {
         let timeline = &mut lock(&self.state).timeline;
-        let after = timeline.queue(stream).after.clone();
-        timeline.finish(&after);
+        let clock = timeline.clock(name(stream));
+        timeline.finish(&clock);
     }
 
     /// Completes all work, also that of destroyed streams.
@@ -119,29 +80,22 @@ impl Sim {
 
     /// Whether `work` is complete or, given a stream, comes before whatever that stream runs next.
     pub fn is_ordered(&self, work: Work, before: Option<Stream>) -> bool {
-        let timeline = &mut lock(&self.state).timeline;
-        covers(&timeline.done, work) || before.is_some_and(|stream| covers(&timeline.queue(stream).after, work))
+        lock(&self.state).timeline.is_ordered(work, before.map(name))
     }
 
     /// Starts one graph capture over `streams`.
     pub fn begin_capture(&self, streams: &[Stream]) {
-        let timeline = &mut lock(&self.state).timeline;
-        timeline.last_id += 1;
-        let id = timeline.last_id;
-        timeline.captures.insert(id, Vec::new());
-        for &stream in streams {
-            timeline.queue(stream).capture = Some(id);
-        }
+        lock(&self.state).timeline.begin_capture(streams.iter().copied().map(name));
     }
 
-    /// Ends the capture that `stream` is part of.
+    /// Ends the capture that `stream` is part of. There is no graph if a wait for the whole device has spoilt it.
     pub fn end_capture(&self, stream: Stream) -> Option<Graph> {
-        let timeline = &mut lock(&self.state).timeline;
-        let id = timeline.queue(stream).capture?;
-        for queue in timeline.queues.values_mut() {
-            queue.capture.take_if(|capture| *capture == id);
-        }
-        Some(Graph { _kept: timeline.captures.remove(&id)? })
+        lock(&self.state).timeline.end_capture(name(stream)).map(|kept| Graph { kept })
+    }
+
+    pub(super) fn event(&self, state: &mut State, clock: Clock) -> Box<dyn Event> {
+        state.usage.events += 1;
+        Box::new(SimEvent(self.state.clone(), clock))
     }
 }
 
@@ -155,7 +109,7 @@ impl OwnedStream for SimStream {
 
 impl Drop for SimStream {
     fn drop(&mut self) {
-        lock(&self.0).timeline.queues.remove(&(self.1, 0));
+        lock(&self.0).timeline.destroy((self.1, 0));
     }
 }
 
@@ -171,13 +125,15 @@ impl Event for SimEvent {
     fn synchronize(&self) -> Result<()> {
         let mut state = lock(&self.0);
         state.enter("simEventSynchronize")?;
+        state.usage.host_waits += 1;
         state.timeline.finish(&self.1);
         Ok(())
     }
 
     unsafe fn order_before(&self, stream: Stream) -> Result<()> {
         let mut state = lock(&self.0);
-        merge(&mut state.eager_queue("simStreamWait", stream)?.after, &self.1);
+        let stream = state.eager("simStreamWait", stream)?;
+        state.timeline.wait(stream, &self.1);
         state.usage.waits += 1;
         Ok(())
     }
@@ -195,26 +151,28 @@ unsafe impl Streams for Sim {
         let timeline = &mut self.enter("simStreamCreate")?.timeline;
         // The lowest free handle, so that a destroyed stream's is reused at once, as in CUDA.
         let mut handles = (1usize..).map(|n| Stream::from_raw((n << 8) as *mut _));
-        let stream = handles.find(|&stream| !timeline.queues.contains_key(&(stream, 0))).unwrap_or(Stream::DEFAULT);
-        timeline.queue(stream);
+        let stream = handles.find(|&stream| timeline.create((stream, 0))).unwrap_or(Stream::DEFAULT);
         Ok(Arc::new(SimStream(self.state.clone(), stream)))
     }
 
+    fn default_stream(&self) -> Result<Stream> {
+        Ok(name(Stream::DEFAULT).0)
+    }
+
     unsafe fn identify(&self, stream: Stream) -> Result<u64> {
-        Ok(lock(&self.state).eager_queue("simStreamGetId", stream)?.id)
+        let mut state = lock(&self.state);
+        state.eager("simStreamGetId", stream).map(|stream| state.timeline.id(stream))
     }
 
     unsafe fn record(&self, stream: Stream) -> Result<Box<dyn Event>> {
         let mut state = lock(&self.state);
-        let clock = state.eager_queue("simEventRecord", stream)?.after.clone();
-        state.usage.events += 1;
-        Ok(Box::new(SimEvent(self.state.clone(), clock)))
+        let clock = state.eager("simEventRecord", stream).map(|stream| state.timeline.clock(stream))?;
+        Ok(self.event(&mut state, clock))
     }
 
     unsafe fn is_idle(&self, stream: Stream) -> Result<bool> {
         let mut state = lock(&self.state);
-        let clock = state.eager_queue("simStreamQuery", stream)?.after.clone();
-        Ok(state.timeline.is_done(&clock))
+        state.eager("simStreamQuery", stream).map(|stream| state.timeline.clock(stream).is_empty())
     }
 
     fn event_delay(&self) -> Duration {
@@ -222,24 +180,28 @@ unsafe impl Streams for Sim {
     }
 
     unsafe fn capture(&self, stream: Stream) -> Result<Option<u64>> {
-        Ok(self.enter("simStreamIsCapturing")?.timeline.queue(stream).capture)
+        Ok(self.enter("simStreamIsCapturing")?.timeline.capture(name(stream)))
     }
 
     unsafe fn keep_with_graph(&self, stream: Stream, keep: Keep) -> Result<()> {
         let mut state = self.enter("simGraphRetain")?;
-        let Some(id) = state.timeline.queue(stream).capture else {
-            return Err(state.violation("simGraphRetain outside a capture".into()));
-        };
-        state.timeline.captures.entry(id).or_default().push(keep);
-        Ok(())
+        state
+            .timeline
+            .keep(name(stream), keep)
+            .ok_or_else(|| state.violation("simGraphRetain outside a capture".into()))
     }
 
     fn synchronize_all(&self) -> Result<()> {
         let mut state = self.enter("simSynchronize")?;
-        if !state.timeline.captures.is_empty() {
+        if state.timeline.has_captures() {
             return Err(state.violation("simSynchronize during a capture".into()));
         }
+        state.usage.host_waits += 1;
         state.timeline.finish_all();
         Ok(())
+    }
+
+    fn clearing(&self) -> Option<&dyn Clearing> {
+        Some(self)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ptr::NonNull;
 use std::sync::Arc;
-use umpool::{Event, Keep, OwnedStream, Page, Pages, Provider, ProviderInfo, Result, Stream, Streams};
+use umpool::{Clearing, Event, Keep, OwnedStream, Page, Pages, Provider, ProviderInfo, Result, Stream, Streams};
 
 type Hook = Box<dyn Fn(&str, Option<Stream>) + Send + Sync>;
 
@@ -98,6 +98,12 @@ unsafe impl Streams for Wrapped {
     }
     unsafe fn keep_with_graph(&self, stream: Stream, keep: Keep) -> Result<()> {
         unsafe { self.its_streams().keep_with_graph(stream, keep) }
+    }
+    fn default_stream(&self) -> Result<Stream> {
+        self.its_streams().default_stream()
+    }
+    fn clearing(&self) -> Option<&dyn Clearing> {
+        self.its_streams().clearing()
     }
     fn synchronize_all(&self) -> Result<()> {
         self.its_streams().synchronize_all()
