@@ -1,11 +1,11 @@
 //! A typed buffer in device or managed memory.
 
 use super::uses::Uses;
-use super::{despite_old_errors, failed, handle};
+use super::visits::Visits;
+use super::{bound, despite_old_errors, failed, handle, kept};
 use crate::{Error, MemoryKind, Pool, Result, Stream};
 use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, DeviceRepr, DeviceSlice, LaunchArgs, PushKernelArg};
-use cudarc::driver::{DriverError, SyncOnDrop, ValidAsZeroBits, result, sys::CUdeviceptr, sys::CUresult};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use cudarc::driver::{DriverError, SyncOnDrop, ValidAsZeroBits, sys::CUdeviceptr, sys::CUresult};
 use std::{fmt, ptr::NonNull, sync::Arc};
 
 /// Device memory for `len` values of `T`, allocated and freed in the order of its home stream.
@@ -16,8 +16,7 @@ pub struct DeviceBuffer<T> {
     len: usize,
     /// Those on other streams than `home`.
     uses: Uses,
-    /// Whether another context may have copied from it since its last write, on a stream that cudarc does not show.
-    has_visitors: AtomicBool,
+    visits: Visits,
     home: Arc<CudaStream>,
     pool: Arc<dyn Pool>,
 }
@@ -26,23 +25,6 @@ pub struct DeviceBuffer<T> {
 unsafe impl<T> Send for DeviceBuffer<T> {}
 // SAFETY: as above.
 unsafe impl<T> Sync for DeviceBuffer<T> {}
-
-/// The stream's handle, with its context made current if the handle means nothing without that.
-fn bound(stream: &CudaStream) -> Result<Stream> {
-    if handle(stream).is_legacy() {
-        let context = stream.context();
-        despite_old_errors(context, || context.bind_to_thread()).map_err(|error| failed("cuCtxSetCurrent", error))?;
-    }
-    Ok(handle(stream))
-}
-
-/// cudarc can keep only a code, so the reason is logged.
-fn kept(code: CUresult) -> impl FnOnce(Error) -> DriverError {
-    move |error| {
-        log::error!("a device buffer cannot be used there: {error}");
-        DriverError(code)
-    }
-}
 
 impl<T: DeviceRepr> DeviceBuffer<T> {
     /// Allocates `len` zeros on `stream`.
@@ -84,7 +66,7 @@ impl<T: DeviceRepr> DeviceBuffer<T> {
             ptr,
             len,
             uses: Uses::default(),
-            has_visitors: false.into(),
+            visits: Visits::default(),
             home: stream.clone(),
             pool: pool.clone(),
         })
@@ -113,30 +95,6 @@ impl<T> DeviceBuffer<T> {
         self.pool.provider().allow_peer(device as u32).map_err(kept(CUresult::CUDA_ERROR_PEER_ACCESS_UNSUPPORTED))
     }
 
-    /// For a copy between contexts, cudarc shows the source its own stream, and then copies on one of the target's.
-    /// The only sign of that is the calling thread's context.
-    fn note_visitor(&self) -> Result<(), DriverError> {
-        let is_visit = result::ctx::get_current()?.is_some_and(|current| current != self.home.context().cu_ctx());
-        let Some(streams) = self.pool.provider().streams().filter(|_| is_visit) else { return Ok(()) };
-        self.has_visitors.store(true, Relaxed);
-        // SAFETY: the current context's default stream is alive. Naming it makes clearing cover that context.
-        unsafe { streams.identify(Stream::DEFAULT) }.map(drop).map_err(kept(CUresult::CUDA_ERROR_INVALID_CONTEXT))
-    }
-
-    /// Orders the home stream after all work that other contexts have queued, if one of them may be reading.
-    fn wait_for_visitors(&mut self) -> Result<()> {
-        let clearing = self.pool.provider().streams().and_then(|streams| streams.clearing());
-        let Some(clearing) = clearing.filter(|_| self.has_visitors.load(Relaxed)) else { return Ok(()) };
-        match clearing.record()? {
-            // SAFETY: the stream is alive, and the record would have failed if it were capturing.
-            Some(event) => unsafe { event.order_before(bound(&self.home)?) }?,
-            None if clearing.synchronize()? => {}
-            None => return Err(Error::unsupported("another context's copy cannot be waited for during a capture")),
-        }
-        self.has_visitors.store(false, Relaxed);
-        Ok(())
-    }
-
     /// Errors are kept in the stream's context, as cudarc keeps its own.
     fn begin<'a>(&'a self, stream: &'a CudaStream, writes: bool) -> (CUdeviceptr, SyncOnDrop<'a>) {
         let is_home = handle(stream) == handle(&self.home) && stream.context().cu_ctx() == self.home.context().cu_ctx();
@@ -160,7 +118,7 @@ impl<T> DeviceSlice<T> for DeviceBuffer<T> {
 impl<T> DevicePtr<T> for DeviceBuffer<T> {
     fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
         if Arc::ptr_eq(stream.context(), self.home.context()) {
-            stream.context().record_err(self.note_visitor());
+            stream.context().record_err(self.visits.note_read(self.home.context(), &**self.pool.provider()));
         }
         self.begin(stream, false)
     }
@@ -168,9 +126,14 @@ impl<T> DevicePtr<T> for DeviceBuffer<T> {
 
 impl<T> DevicePtrMut<T> for DeviceBuffer<T> {
     fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
-        stream.context().record_err(self.wait_for_visitors().map_err(kept(CUresult::CUDA_ERROR_ILLEGAL_STATE)));
+        let visited = self.visits.order_before(&self.home, &**self.pool.provider());
+        stream.context().record_err(visited.map_err(kept(CUresult::CUDA_ERROR_ILLEGAL_STATE)));
         stream.context().record_err(self.uses.drain(|event| self.home.wait(event)));
-        self.begin(stream, true)
+        self.visits.note_write(stream);
+        let (ptr, end) = self.begin(stream, true);
+        let Some(detour) = self.visits.detour() else { return (ptr, end) };
+        stream.context().record_err(stream.synchronize());
+        (ptr, SyncOnDrop::sync_stream(detour))
     }
 }
 
@@ -178,7 +141,7 @@ impl<T> Drop for DeviceBuffer<T> {
     fn drop(&mut self) {
         let freed = despite_old_errors(self.home.context(), || self.uses.drain(|event| self.home.wait(event)))
             .map_err(|error| failed("cuStreamWaitEvent", error))
-            .and_then(|()| self.wait_for_visitors())
+            .and_then(|()| self.visits.order_before(&self.home, &**self.pool.provider()))
             // SAFETY: the block is this buffer's, and the home stream now comes after every use of it.
             .and_then(|()| unsafe { self.pool.free_async(self.ptr.cast(), bound(&self.home)?) });
         if let Err(error) = freed {

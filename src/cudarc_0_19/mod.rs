@@ -3,7 +3,7 @@
 //! Each buffer remembers the streams that have used it. A use on another stream waits for them, and so does the reuse
 //! of its memory after a drop. Where cudarc records no events (its tracking is off, or the stream is the per-thread one
 //! or another context's), such a use blocks the host instead. After a copy to another context, the next write or the drop
-//! waits on the device for all work in that context.
+//! waits on the device for all work in that context. Such a copy on a default stream blocks the host.
 //!
 //! ```no_run
 //! use umpool::cudarc_0_19::{DeviceBuffer, context};
@@ -19,9 +19,10 @@
 mod device;
 mod pinned;
 mod uses;
+mod visits;
 
 use crate::{Context, DriverContext, Error, ErrorKind, ProviderKind, Result, Stream};
-use cudarc::driver::{CudaContext, CudaStream, DriverError};
+use cudarc::driver::{CudaContext, CudaStream, DriverError, sys::CUresult};
 pub use device::{DeviceBuffer, KernelArg};
 pub use pinned::PinnedBuffer;
 use std::sync::Arc;
@@ -35,6 +36,23 @@ pub fn context(context: &Arc<CudaContext>) -> Result<Context> {
 
 fn handle(stream: &CudaStream) -> Stream {
     Stream::from_raw(stream.cu_stream().cast())
+}
+
+/// The stream's handle, with its context made current if the handle means nothing without that.
+fn bound(stream: &CudaStream) -> Result<Stream> {
+    if handle(stream).is_legacy() {
+        let context = stream.context();
+        despite_old_errors(context, || context.bind_to_thread()).map_err(|error| failed("cuCtxSetCurrent", error))?;
+    }
+    Ok(handle(stream))
+}
+
+/// cudarc can keep only a code, so the reason is logged.
+fn kept(code: CUresult) -> impl FnOnce(Error) -> DriverError {
+    move |error| {
+        log::error!("a device buffer cannot be used there: {error}");
+        DriverError(code)
+    }
 }
 
 fn failed(call: &'static str, error: DriverError) -> Error {

@@ -8,7 +8,7 @@ use umpool::sim::{Graph, Sim};
 use umpool::{ErrorKind, Limit, Pool, ProviderKind, Scope, Stream};
 
 /// Captures `work` on a stream, announcing it if there is a scope.
-fn capture(pool: &Arc<dyn Pool>, stream: Stream, scope: Option<&Scope>, work: impl FnOnce()) -> Graph {
+pub fn capture(pool: &Arc<dyn Pool>, stream: Stream, scope: Option<&Scope>, work: impl FnOnce()) -> Graph {
     scope.inspect(|scope| unsafe { pool.begin_capture(stream, scope) }.unwrap());
     sim(pool).begin_capture(&[stream]);
     work();

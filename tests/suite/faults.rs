@@ -3,6 +3,7 @@
 use crate::support::*;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use umpool::sim::{FAULT_CODE, Sim};
+use umpool::{Client, OwnerStreamReuse};
 use umpool::{ErrorKind, Limit, Pool, PoolKind, PoolParams, ProviderKind, ProviderParams, Result, Scope, Stream};
 use umpool_providers::faults::with_fault;
 
@@ -37,6 +38,16 @@ fn exercise(
     free(blocks[3], b);
     // On `sim`, enough waits on pending work to part the streams into groups.
     [a, b].into_iter().cycle().take(8).for_each(|stream| free(alloc(16 * MIB, stream), stream));
+    // OpenCL has no owner-stream contract. Two streams of a client pass memory on, as far as the pool allows.
+    if pool.provider().streams().unwrap().clearing().is_some() {
+        let client = Client::new();
+        for stream in [a, b, a] {
+            let block = again(code, || unsafe { pool.alloc_owned(40 * MIB, 0, stream, client) });
+            launch(b, block);
+            again(code, || unsafe { pool.record_use(block, a) });
+            again(code, || unsafe { pool.free_owned(block) });
+        }
+    }
     let aligned = again(code, || pool.alloc(1000, 2 * MIB));
     again(code, || unsafe { pool.free(aligned) });
     again(code, || pool.trim(0));
@@ -48,6 +59,9 @@ fn exercise(
 #[test]
 fn any_one_provider_call_may_fail() {
     let pools = every_kind().chain([stream_pool().pages(false), stream_pool().cross_stream_wait(false)]);
+    let sooner = [OwnerStreamReuse::WhenDone, OwnerStreamReuse::Wait];
+    let pools =
+        pools.chain(every_kind().flat_map(|params| sooner.map(|reuse| params.clone().owner_stream_reuse(reuse))));
     for (params, kind) in
         pools.flat_map(|params| [(params.clone(), ErrorKind::Native), (params, ErrorKind::OutOfMemory)])
     {

@@ -19,6 +19,7 @@ mod jemalloc;
 #[cfg(feature = "opencl")]
 mod opencl;
 mod overlap;
+mod owners;
 mod process;
 mod providers;
 mod recording;

@@ -7,6 +7,7 @@ use opencl3::kernel::{ExecuteKernel, Kernel};
 use opencl3::{context::Context, event::Event, program::Program};
 use std::sync::Arc;
 use umpool::{Buffer, DriverContext, MemoryKind, Pool, PoolParams, ProviderKind, ProviderParams, Stream};
+use umpool::{Client, Contract, ErrorKind};
 
 pub struct Rig {
     pub context: Arc<Context>,
@@ -129,4 +130,21 @@ fn an_svm_buffer_follows_its_queues() {
     opencl3::event::set_user_event_status(gate.get(), opencl3::event::CL_COMPLETE).unwrap();
     assert_eq!((pending, &kept.map().unwrap()[..]), (4096, &[111; 1024][..]));
     assert!(kept.on(&Rig::new().queue).is_err());
+}
+
+#[test]
+#[ignore = "needs OpenCL"]
+fn opencl_refuses_the_owner_stream_contract() {
+    let device = ProviderParams::new(ProviderKind::OpenCl).device(opencl_device()).build().unwrap();
+    for params in every_kind() {
+        let pool = params.build(device.clone()).unwrap();
+        let block = pool.alloc(100, 0).unwrap();
+        assert_eq!(
+            kind_of(unsafe { pool.alloc_owned(100, 0, Stream::DEFAULT, Client::new()) }),
+            ErrorKind::Unsupported
+        );
+        assert_eq!(kind_of(unsafe { pool.free_owned(block) }), ErrorKind::Unsupported);
+        assert_eq!(kind_of(params.contract(Contract::OwnerStream).build(device.clone())), ErrorKind::Unsupported);
+        unsafe { pool.free(block) }.unwrap();
+    }
 }

@@ -2,6 +2,7 @@
 
 use crate::support::*;
 use std::sync::Arc;
+use umpool::sim::Sim;
 use umpool::{Keep, Limit, Stream};
 
 #[test]
@@ -132,5 +133,22 @@ fn a_held_block_is_not_reused_until_its_token_is_gone() {
         drop(token);
         pool.trim(0).unwrap();
         assert_eq!(pool.stats().held_bytes, 0);
+    }
+}
+
+#[test]
+fn the_default_streams_of_two_contexts_are_two_streams() {
+    let cases = [(Stream::DEFAULT, false), (Stream::DEFAULT, true), (Stream::PER_THREAD, false)];
+    for (params, (stream, attach)) in every_kind().flat_map(|params| cases.map(|case| (params.clone(), case))) {
+        let pool = on_sim(params);
+        attach.then(|| unsafe { pool.attach(stream, None) }.unwrap());
+        for context in [0, 1, 0, 1, 0] {
+            Sim::set_context(context);
+            let block = unsafe { pool.alloc_async(MIB, 0, stream) }.unwrap();
+            sim(&pool).reuse(block, MIB, Some(stream));
+            sim(&pool).launch(stream, block, MIB);
+            unsafe { pool.free_async(block, stream) }.unwrap();
+        }
+        assert_eq!(sim(&pool).violations(), [""; 0]);
     }
 }

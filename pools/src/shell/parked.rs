@@ -27,8 +27,8 @@ impl Parked {
 
     /// Takes the owner's smallest block that suits the request.
     pub(super) fn take(&mut self, owner: Owner, request: Request) -> Option<usize> {
-        let size = request.last_byte() + 1;
-        let sizes = (owner, size, Epoch::default(), 0)..(owner, size + size / 2 + SLACK, Epoch::default(), 0);
+        let most = (request.last_byte() + 1) / 2 * 3 + SLACK;
+        let sizes = (owner, request.size, Epoch::default(), 0)..(owner, most, Epoch::default(), 0);
         let found @ (_, _, epoch, address) = *self.by_owner.range(sizes).find(|block| block.3 % request.align == 0)?;
         self.by_owner.remove(&found);
         self.blocks.remove(&(epoch, address));

@@ -20,7 +20,7 @@ pub(super) struct Clients {
     attached: Vec<(Client, Stream, LaneId)>,
     /// The lanes of scopes that are gone. Nobody allocates in them.
     orphans: Vec<LaneId>,
-    /// No lane has a hole of this epoch or before.
+    /// The last epoch whose holes have gone to the host.
     swept: Epoch,
 }
 
@@ -56,11 +56,18 @@ impl Heap {
         let key = (client, unsafe { streams.identify(stream) }?);
         let lane = match self.clients.lanes.get(&key) {
             Some(&lane) => lane,
-            None => self.collect(HOST).and_then(|()| self.open_lane(Role::Client))?,
+            None => self.open_client_lane(key)?,
         };
-        self.clients.lanes.insert(key, lane);
         self.clients.attached.extend(self.order.attached_slot(stream).map(|_| (client, stream, lane)));
         Ok(lane)
+    }
+
+    fn open_client_lane(&mut self, key: (Client, u64)) -> Result<LaneId> {
+        self.collect(HOST)?;
+        if self.clients.lanes.len() == 1 {
+            self.return_all_cleared();
+        }
+        self.open_lane(Role::Client).inspect(|&lane| _ = self.clients.lanes.insert(key, lane))
     }
 
     /// Keeps all memory of a scope that is gone from everyone until it is cleared. Its graphs have written even to its
@@ -81,10 +88,14 @@ impl Heap {
         }
         let cleared = self.source.epochs.cleared();
         if std::mem::replace(&mut self.clients.swept, cleared) < cleared {
-            self.return_cleared(self.holes_of(self.clients.all_lanes()));
+            self.return_all_cleared();
             self.close_unused_lanes(in_use);
         }
         Ok(())
+    }
+
+    pub(super) fn return_all_cleared(&mut self) {
+        self.return_cleared(self.holes_of(self.clients.all_lanes()));
     }
 
     fn return_cleared(&mut self, mut holes: Vec<NodeId>) {
@@ -117,7 +128,10 @@ impl Heap {
         // The host's holes are lent to the lane, so that they merge and are stitched with its own.
         self.move_holes(self.holes_of([HOST].into_iter()), want.owner);
         let placed = self.borrow_from_others(want).and_then(|()| self.place_in(want.owner, want));
-        self.return_cleared(self.holes_of([want.owner].into_iter()));
+        // A client that is alone keeps them, and so packs its blocks as tightly as a stream-ordered caller.
+        if self.clients.lanes.len() > 1 {
+            self.return_cleared(self.holes_of([want.owner].into_iter()));
+        }
         placed
     }
 

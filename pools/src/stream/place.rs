@@ -149,6 +149,7 @@ impl Heap {
     /// Gives back free memory whose work is done, until `keep` bytes are held.
     pub(super) fn release(&mut self, keep: usize) -> Result<()> {
         self.collect(HOST)?;
+        self.return_all_cleared();
         self.close_nurseries();
         self.gather_ready(HOST)?;
         self.shrink(HOST, keep)

@@ -1,0 +1,239 @@
+//! Chunks, pages, and who may reach them. Addresses are only numbers.
+
+use crate::contexts::DEVICE_BYTES;
+use crate::*;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+const GRANULARITY: usize = 2 << 20;
+const MAX_PEERS: usize = 8;
+/// Far from any address that the process really has.
+const FIRST_ADDRESS: usize = 0x1000_0000_0000;
+
+/// The start of `CUmemAllocationProp`.
+#[repr(C)]
+struct Properties {
+    _kinds: [u32; 3],
+    device: i32,
+}
+
+/// `CUmemAccessDesc`.
+#[repr(C)]
+struct Access {
+    _kind: u32,
+    device: i32,
+    _flags: u32,
+}
+
+/// A chunk, or a page where it is mapped.
+struct Piece {
+    size: usize,
+    /// `None` for memory that every device can reach.
+    device: Option<i32>,
+    is_page: bool,
+    reached_by: BTreeSet<i32>,
+}
+
+#[derive(Default)]
+pub struct Memory {
+    pieces: BTreeMap<usize, Piece>,
+    /// Each one's device and size.
+    pages: HashMap<Handle, (i32, usize)>,
+    reservations: BTreeMap<usize, usize>,
+    used: HashMap<i32, usize>,
+    /// The peers that have ever had access to each device.
+    peers: HashMap<i32, BTreeSet<i32>>,
+    addresses_given: usize,
+}
+
+impl Memory {
+    fn new_addresses(&mut self, size: usize) -> usize {
+        let address = FIRST_ADDRESS + self.addresses_given;
+        self.addresses_given += size.next_multiple_of(GRANULARITY);
+        address
+    }
+
+    fn charge(&mut self, device: i32, size: usize) -> Result {
+        let used = self.used.entry(device).or_default();
+        *used = used.checked_add(size).filter(|&used| used <= DEVICE_BYTES).ok_or(OUT_OF_MEMORY)?;
+        Ok(())
+    }
+
+    fn credit(&mut self, device: i32, size: usize) {
+        *self.used.entry(device).or_default() -= size;
+    }
+
+    /// The addresses of the pieces under a range, which must leave no gap.
+    fn under(&self, address: usize, len: usize) -> Result<Vec<usize>> {
+        let (mut at, mut found) = (address, Vec::new());
+        while at < address + len {
+            let (&start, piece) = self.pieces.range(..=at).next_back().ok_or(INVALID_VALUE)?;
+            at = Some(start + piece.size).filter(|&end| end > at).ok_or(INVALID_VALUE)?;
+            found.push(start);
+        }
+        Ok(found)
+    }
+
+    /// Like `under`, for a range that must be whole mapped pages.
+    fn pages_under(&self, address: usize, len: usize) -> Result<Vec<usize>> {
+        let found = self.under(address, len)?;
+        let bytes: usize =
+            found.iter().map(|start| &self.pieces[start]).filter(|piece| piece.is_page).map(|page| page.size).sum();
+        if found.first() == Some(&address) && bytes == len { Ok(found) } else { Err(INVALID_VALUE) }
+    }
+}
+
+impl Driver {
+    fn alloc(&mut self, out: Out<'_, usize>, size: usize, is_on_device: bool) -> Result {
+        self.unless_strict()?;
+        let device = Some(self.contexts.device_of(self.contexts.current()?)?).filter(|_| is_on_device);
+        device.map(|device| self.memory.charge(device, size)).transpose()?;
+        let address = self.memory.new_addresses(size);
+        self.memory
+            .pieces
+            .insert(address, Piece { size, device, is_page: false, reached_by: device.into_iter().collect() });
+        put(out, address)
+    }
+
+    /// It waits for the current context, and for no other.
+    fn free(&mut self, address: usize) -> Result {
+        self.unless_strict()?;
+        let size = self.memory.pieces.get(&address).filter(|piece| !piece.is_page).ok_or(INVALID_VALUE)?.size;
+        self.finish_context(self.contexts.current()?);
+        self.require_idle(address, size)?;
+        self.memory
+            .pieces
+            .remove(&address)
+            .and_then(|chunk| chunk.device)
+            .inspect(|&device| self.memory.credit(device, size));
+        Ok(())
+    }
+
+    fn require_idle(&mut self, address: usize, len: usize) -> Result {
+        match self.streams.is_in_use(&(address..address + len)) {
+            true => Err(self.violation(format!("{address:#x} is released under pending work"), ILLEGAL_ADDRESS)),
+            false => Ok(()),
+        }
+    }
+
+    /// Whether the stream's device can reach all of a range.
+    pub fn check_access(&self, stream: Handle, address: usize, len: usize) -> Result {
+        let device = self.contexts.device_of(self.streams.context_of(stream))?;
+        let mut pieces = self.memory.under(address, len)?.into_iter().map(|start| &self.memory.pieces[&start]);
+        pieces
+            .all(|piece| piece.device.is_none() || piece.reached_by.contains(&device))
+            .then_some(())
+            .ok_or(INVALID_VALUE)
+    }
+
+    /// Queues a copy or a fill. An address that the driver did not give is the host's.
+    fn transfer(&mut self, handle: Handle, sides: &[usize], len: usize, needs_access: bool) -> Result {
+        let (stream, ours) = (self.eager_stream(handle)?, FIRST_ADDRESS..FIRST_ADDRESS + self.memory.addresses_given);
+        let sides = sides.iter().filter(|side| ours.contains(side));
+        for &side in sides.clone() {
+            if needs_access { self.check_access(stream, side, len) } else { self.memory.under(side, len).map(drop) }?;
+        }
+        sides.for_each(|&side| _ = self.launch(stream, side..side + len));
+        Ok(())
+    }
+}
+
+calls! {
+    fn cuMemAlloc_v2(driver, out: Out<'_, usize>, size: usize) {
+        driver.alloc(out, size, true)
+    }
+
+    fn cuMemAllocManaged(driver, out: Out<'_, usize>, size: usize) {
+        driver.alloc(out, size, false)
+    }
+
+    fn cuMemHostAlloc(driver, out: Out<'_, usize>, size: usize) {
+        driver.alloc(out, size, false)
+    }
+
+    fn cuMemFree_v2(driver, address: usize) {
+        driver.free(address)
+    }
+
+    fn cuMemFreeHost(driver, address: usize) {
+        driver.free(address)
+    }
+
+    fn cuMemGetAllocationGranularity(_driver, out: Out<'_, usize>) {
+        put(out, GRANULARITY)
+    }
+
+    fn cuMemAddressReserve(driver, out: Out<'_, usize>, size: usize) {
+        let address = driver.memory.new_addresses(size);
+        driver.memory.reservations.insert(address, size);
+        put(out, address)
+    }
+
+    fn cuMemAddressFree(driver, address: usize, size: usize) {
+        let is_empty = driver.memory.pieces.range(address..address + size).next().is_none();
+        (is_empty && driver.memory.reservations.remove(&address) == Some(size)).then_some(()).ok_or(INVALID_VALUE)
+    }
+
+    fn cuMemCreate(driver, out: Out<'_, Handle>, size: usize, properties: Option<&Properties>) {
+        let device = properties.filter(|_| size > 0 && size.is_multiple_of(GRANULARITY)).ok_or(INVALID_VALUE)?.device;
+        driver.contexts.check_device(device).and_then(|()| driver.memory.charge(device, size))?;
+        let page = driver.new_handle();
+        driver.memory.pages.insert(page, (device, size));
+        put(out, page)
+    }
+
+    fn cuMemRelease(driver, page: Handle) {
+        driver.memory.pages.remove(&page).map(|(device, size)| driver.memory.credit(device, size)).ok_or(INVALID_VALUE)
+    }
+
+    fn cuMemMap(driver, address: usize, size: usize, offset: usize, page: Handle) {
+        let memory = &mut driver.memory;
+        let &(device, _) = memory.pages.get(&page).filter(|page| (offset, size) == (0, page.1)).ok_or(INVALID_VALUE)?;
+        let is_reserved = memory.reservations.range(..=address).next_back().is_some_and(|(at, len)| address + size <= at + len);
+        let is_vacant = memory.pieces.range(..address + size).next_back().is_none_or(|(at, piece)| at + piece.size <= address);
+        (is_reserved && is_vacant).then_some(()).ok_or(INVALID_VALUE)?;
+        memory.pieces.insert(address, Piece { size, device: Some(device), is_page: true, reached_by: BTreeSet::new() });
+        Ok(())
+    }
+
+    fn cuMemUnmap(driver, address: usize, len: usize) {
+        let pages = driver.memory.pages_under(address, len)?;
+        driver.require_idle(address, len)?;
+        pages.iter().for_each(|start| _ = driver.memory.pieces.remove(start));
+        Ok(())
+    }
+
+    fn cuMemSetAccess(driver, address: usize, len: usize, access: *const Access, count: usize) {
+        let starts = driver.memory.pages_under(address, len)?;
+        let home = driver.memory.pieces[&address].device.ok_or(INVALID_VALUE)?;
+        // SAFETY: the program passes that many.
+        let devices: Vec<_> = unsafe { std::slice::from_raw_parts(access, count) }.iter().map(|one| one.device).collect();
+        let mut peers = driver.memory.peers.get(&home).cloned().unwrap_or_default();
+        for &device in devices.iter().filter(|&&device| device != home) {
+            driver.contexts.check_device(device)?;
+            driver.contexts.are_peers(device, home).then(|| peers.insert(device)).ok_or(INVALID_DEVICE)?;
+        }
+        (peers.len() <= MAX_PEERS).then(|| driver.memory.peers.insert(home, peers)).ok_or(TOO_MANY_PEERS)?;
+        starts.into_iter().for_each(|start| _ = driver.memory.pieces.entry(start).and_modify(|page| page.reached_by.extend(&devices)));
+        Ok(())
+    }
+
+    fn cuMemsetD8Async(driver, address: usize, _byte: u8, len: usize, stream: Handle) {
+        driver.transfer(stream, &[address], len, true)
+    }
+
+    fn cuMemcpyAsync(driver, to: usize, from: usize, len: usize, stream: Handle) {
+        driver.transfer(stream, &[to, from], len, true)
+    }
+
+    fn cuMemcpyDtoDAsync_v2(driver, to: usize, from: usize, len: usize, stream: Handle) {
+        driver.transfer(stream, &[to, from], len, true)
+    }
+
+    fn cuMemcpyPeerAsync(driver, to: usize, _to_context: Handle, from: usize, _from_context: Handle, len: usize, stream: Handle) {
+        driver.transfer(stream, &[to, from], len, false)
+    }
+
+    fn fakePeers(driver, device: i32, out: Out<'_, u32>) {
+        put(out, driver.memory.peers.get(&device).into_iter().flatten().map(|peer| 1 << peer).sum())
+    }
+}

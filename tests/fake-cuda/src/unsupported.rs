@@ -1,0 +1,15 @@
+//! Calls that a program may look up, and that the fake refuses.
+
+macro_rules! refuse {
+    ($($name:ident)+) => {$(
+        #[unsafe(no_mangle)]
+        extern "C" fn $name() -> i32 {
+            crate::NOT_SUPPORTED
+        }
+    )+};
+}
+
+refuse! {
+    cuMemPrefetchAsync cuMemAdvise cuMemGetAddressRange_v2 cuMemExportToShareableHandle cuMemImportFromShareableHandle
+    cuIpcGetMemHandle cuIpcOpenMemHandle_v2 cuIpcCloseMemHandle cuDeviceGetUuid_v2
+}
