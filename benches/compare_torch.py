@@ -1,6 +1,8 @@
 """Runs `workloads.py` on four allocators, one process at a time, and prints Markdown tables.
 
-The arguments go to `workloads.py`. With `--deterministic` or `--cap-mib`, only the native allocator and umpool run.
+Other arguments go to `workloads.py`. With `--deterministic` or `--cap-mib`, only the native allocator and umpool run.
+
+With `--reuse`, umpool runs with each value of `owner_stream_reuse`, beside expandable segments.
 
 With `--turns`, the four processes stay alive together and take turns at the warm rounds. A busy host then slows them
 alike, but the driver's count of memory means nothing, and the GPU needs 60 GiB.
@@ -11,6 +13,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
@@ -25,6 +28,8 @@ ALLOCATORS = {
     "expandable": ([], "expandable_segments:True"),
     "cudaMallocAsync": ([], "backend:cudaMallocAsync"),
 }
+# The values of `owner_stream_reuse` other than the default.
+SOONER = ["when_done", "wait"]
 
 
 def start(allocator: str, arguments: list[str]) -> subprocess.Popen[str]:
@@ -87,13 +92,21 @@ def warm_step(result: Result) -> str:
 
 
 def main() -> None:
-    arguments = sys.argv[1:]
+    arguments = [argument for argument in sys.argv[1:] if argument != "--reuse"]
     is_pair = any(argument.startswith(("--deterministic", "--cap-mib")) for argument in arguments)
     allocators = list(ALLOCATORS)[: 2 if is_pair else None]
+    folder = tempfile.TemporaryDirectory()
+    if "--reuse" in sys.argv:
+        allocators = ["umpool", *SOONER, "expandable"]
+        for reuse in SOONER:
+            config = Path(folder.name, f"{reuse}.toml")
+            config.write_text(f"providers.gpu.kind = 'cuda'\npools.main.owner_stream_reuse = '{reuse}'")
+            ALLOCATORS[reuse] = (["-m", "umpool", "run", "--config", str(config)], "")
     if "--turns" in arguments:
         results = run_in_turns(allocators, arguments)
     else:
         results = {allocator: run_alone(allocator, arguments) for allocator in allocators}
+    table("Peak live, MiB", results, lambda result: result["allocated_mib"])
     table("Peak held, MiB", results, lambda result: result["reserved_mib"])
     if "--deterministic" in arguments:
         table("Checksum", results, lambda result: result["checksum"])

@@ -66,6 +66,18 @@ static void test_streams(void) {
   assert(umpool_stream_detach(device, a) == 0 && umpool_stream_detach(device, a) == UMPOOL_INVALID_ARGUMENT);
 }
 
+static void test_owners(void) {
+  void *a = (void *)0x1000, *b = (void *)0x2000;
+  umpool_client one = umpool_client_create(), other = umpool_client_create();
+  void *block = umpool_alloc_owned(device, 1 << 20, 0, a, one);
+  assert(block && one != other && umpool_free_owned(device, block) == 0 && umpool_free_owned(device, NULL) == 0);
+  assert(umpool_free_owned(device, block) == UMPOOL_INVALID_POINTER);
+  void *later[] = {umpool_alloc_owned(device, 1 << 20, 0, b, one), umpool_alloc_owned(device, 1 << 20, 0, a, other),
+                   umpool_alloc_owned(device, 1 << 20, 0, a, one)};
+  for (int i = 0; i < 3; i++) assert(later[i] && (later[i] == block) == (i == 2) && umpool_free_owned(device, later[i]) == 0);
+  assert(umpool_trim(device, 0) == 0 && umpool_allow_peer(device, 1) == UMPOOL_UNSUPPORTED);
+}
+
 static void test_limits(void) {
   assert(figure(device, "limit_bytes") == UINT64_MAX && umpool_set_limit(device, 100 << 20) == 0);
   void *first = umpool_alloc(device, 60 << 20, 0);
@@ -131,6 +143,7 @@ int main(void) {
   assert(strcmp(umpool_memory(device), "sim device") == 0);
   test_blocks();
   test_streams();
+  test_owners();
   test_limits();
   test_sharing();
   test_closing_under_a_search();

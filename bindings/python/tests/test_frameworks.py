@@ -107,6 +107,21 @@ def test_graphs_replay_share_a_pool_and_give_it_back(torch):
     assert torch.cuda.memory_reserved() < held[0] - 400 * MIB
 
 
+def test_a_failed_capture_does_not_keep_streams_from_sharing_a_cap(python):
+    script = """
+import contextlib, torch
+torch.cuda.set_per_process_memory_fraction((800 << 20) / torch.cuda.mem_get_info()[1])
+one = torch.ones(1, device="cuda")
+with contextlib.suppress(RuntimeError), torch.cuda.graph(torch.cuda.CUDAGraph()):
+    (one + 1).item()
+for _ in range(3):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        print(torch.empty(500 << 20, dtype=torch.uint8, device="cuda").numel() >> 20)
+"""
+    result = python(script, "-m", "umpool", "run")
+    assert (result.returncode, result.stdout) == (0, "500\n" * 3), result.stderr
+
+
 def test_compile(torch):
     def function(x):
         return (x.sin() * 2).sum()
@@ -143,14 +158,17 @@ def test_cupy_shares_the_pool_and_has_its_own_error(torch, cupy):
     pool = umpool.device_pool(0)
     block(torch, 500)
     held = pool.stats()["held_bytes"]
+    # What PyTorch has freed goes to CuPy only when the pool is full.
+    pool.set_limit(held)
     array = cupy.ones(400 * MIB, dtype=cupy.uint8)
-    assert pool.stats()["held_bytes"] == held and pool.stats()["live_bytes"] >= 400 * MIB
+    pool.set_limit(None)
+    assert pool.stats()["held_bytes"] <= held and pool.stats()["live_bytes"] >= 400 * MIB
     with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
         cupy.empty(1 << 40, dtype=cupy.uint8)
     assert int(array.max()) == 1
 
 
-def test_cupy_frees_in_stream_order(torch, cupy):
+def test_cupy_frees_to_the_arrays_own_stream(torch, cupy):
     first, second = cupy.cuda.Stream(non_blocking=True), cupy.cuda.Stream(non_blocking=True)
     with first, torch.cuda.stream(torch.cuda.ExternalStream(first.ptr)):
         array, copy = cupy.ones(64 * MIB, dtype=cupy.uint8), cupy.zeros(64 * MIB, dtype=cupy.uint8)
@@ -161,7 +179,9 @@ def test_cupy_frees_in_stream_order(torch, cupy):
     with second:
         later = [cupy.full(64 * MIB, 2, dtype=cupy.uint8) for _ in range(4)]
     cupy.cuda.Device().synchronize()
-    assert int(copy.max()) == 1 and address in [array.data.ptr for array in later]
+    assert int(copy.max()) == 1 and address not in [array.data.ptr for array in later]
+    with first:
+        assert cupy.empty(64 * MIB, dtype=cupy.uint8).data.ptr == address
 
 
 def test_too_late_is_an_error(python):

@@ -39,7 +39,9 @@ def install(config: str | os.PathLike[str] | None = None, pool: str | None = Non
         device, stream = cuda.runtime.getDevice(), cuda.get_current_stream()
         source = pool_of(device)
         try:
-            block = _Block(source, c.umpool_alloc_owned(source._handle, unsigned(size), 0, stream.ptr, _CLIENT) or fail())
+            block = _Block(
+                source, c.umpool_alloc_owned(source._handle, unsigned(size), 0, stream.ptr, _CLIENT) or fail()
+            )
         except OutOfMemoryError as error:
             stats = source.stats()
             raise cuda.memory.OutOfMemoryError(size, stats["held_bytes"], stats["limit_bytes"] or 0) from error

@@ -1,6 +1,6 @@
 //! The buffers of `umpool::cudarc_0_19`, in cudarc's own calls.
 
-use crate::support::cuda::{Gpu, gpu};
+use crate::support::cuda::{Gpu, gpu, private_context};
 use crate::support::*;
 use cudarc::cublas::{CudaBlas, Gemv, GemvConfig, sys::cublasOperation_t};
 use cudarc::driver::{CudaStream, LaunchConfig, PushKernelArg};
@@ -61,6 +61,30 @@ fn a_device_buffer_dropped_under_a_second_stream_is_not_overwritten() {
     drop(early);
     let _later = [(); 3].map(|()| DeviceBuffer::<u32>::zeroed(&pool, &home, LEN).unwrap());
     assert!(other.clone_dtoh(&copy).unwrap() == vec![7; LEN]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_copy_between_contexts_is_ordered_with_both_buffers() {
+    let (gpu, other) = (gpu(), Gpu::new(private_context()));
+    for (is_default, drops) in [(false, false), (false, true), (true, false), (true, true)] {
+        let [(from_pool, from), (to_pool, to)] = [&*gpu, &other].map(|Gpu { context: side, .. }| {
+            let stream = if is_default { side.default_stream() } else { side.new_stream().unwrap() };
+            (context(side).unwrap().device_pool(0).unwrap(), stream)
+        });
+        let mut source = DeviceBuffer::from_slice(&from_pool, &from, &vec![7u32; LEN]).unwrap();
+        let mut target = DeviceBuffer::<u32>::zeroed(&to_pool, &to, LEN).unwrap();
+        stall(&other, &to);
+        to.memset_zeros(&mut target).unwrap();
+        to.memcpy_dtod(&source, &mut target).unwrap();
+        if drops {
+            drop(source);
+            drop(DeviceBuffer::<u32>::zeroed(&from_pool, &from, LEN).unwrap());
+        } else {
+            from.memset_zeros(&mut source).unwrap();
+        }
+        assert!(to.clone_dtoh(&target).unwrap() == vec![7; LEN], "{is_default} {drops}");
+    }
 }
 
 #[test]

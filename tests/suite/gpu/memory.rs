@@ -1,17 +1,8 @@
 use super::*;
-use crate::support::cuda::{gpu, raw};
+use crate::support::cuda::{gpu, private_context, raw};
 use crate::support::*;
-use cudarc::driver::{CudaContext, result, sys};
+use cudarc::driver::{result, sys};
 use umpool::{Advice, Buffer, Context, DriverContext, Location, MemoryKind, ProviderParams, Stream};
-
-fn private_context() -> Arc<CudaContext> {
-    type Create = unsafe extern "C" fn(*mut sys::CUcontext, u32, i32) -> i32;
-    let mut handle = std::ptr::null_mut();
-    unsafe {
-        assert_eq!(sys::culib().get::<Create>(b"cuCtxCreate_v2").unwrap()(&mut handle, 0, 0), 0);
-        CudaContext::from_raw_context(0, 0, handle).unwrap()
-    }
-}
 
 fn cuda(memory: MemoryKind) -> ProviderParams {
     ProviderParams::new(ProviderKind::Cuda).memory(memory)

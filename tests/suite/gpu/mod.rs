@@ -1,9 +1,11 @@
 //! Slow kernels and data checks on a real device.
 
 mod capture;
+mod contexts;
 mod interop;
 mod memory;
 mod order;
+mod owners;
 
 use crate::support::provider;
 use std::sync::Arc;

@@ -24,23 +24,40 @@ pub fn raw(stream: Stream) -> sys::CUstream {
 
 pub fn gpu() -> MutexGuard<'static, Gpu> {
     static GPU: OnceLock<Mutex<Gpu>> = OnceLock::new();
-    let mut gpu = GPU.get_or_init(|| Mutex::new(Gpu::new())).lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+    let mut gpu = GPU
+        .get_or_init(|| Mutex::new(Gpu::new(CudaContext::new(0).unwrap())))
+        .lock()
+        .unwrap_or_else(|poisoned| poisoned.into_inner());
     gpu.context.bind_to_thread().unwrap();
     gpu.overlaps_launches = false;
     gpu.saw_wrong_data();
     gpu
 }
 
+/// A second context on the device, which becomes current.
+pub fn private_context() -> Arc<CudaContext> {
+    type Create = unsafe extern "C" fn(*mut sys::CUcontext, u32, i32) -> i32;
+    let mut handle = std::ptr::null_mut();
+    unsafe {
+        assert_eq!(sys::culib().get::<Create>(b"cuCtxCreate_v2").unwrap()(&mut handle, 0, 0), 0);
+        CudaContext::from_raw_context(0, 0, handle).unwrap()
+    }
+}
+
 impl Gpu {
-    fn new() -> Self {
-        let context = CudaContext::new(0).unwrap();
+    /// The kernels, loaded in this context.
+    pub fn new(context: Arc<CudaContext>) -> Self {
+        context.bind_to_thread().unwrap();
         let (major, minor) = context.compute_capability().unwrap();
         let options = CompileOptions { options: vec![format!("-arch=compute_{major}{minor}")], ..Default::default() };
         let ptx = CString::new(compile_ptx_with_opts(include_str!("kernels.cu"), options).unwrap().to_src()).unwrap();
         let module = unsafe { result::module::load_data(ptx.as_ptr().cast()) }.unwrap();
         let kernels = [c"fill", c"check"]
             .map(|name| unsafe { result::module::get_function(module, name.into()) }.unwrap() as usize);
-        Self { context, kernels, wrong: unsafe { result::malloc_sync(4) }.unwrap(), overlaps_launches: false }
+        let gpu =
+            Self { context, kernels, wrong: unsafe { result::malloc_sync(4) }.unwrap(), overlaps_launches: false };
+        gpu.saw_wrong_data();
+        gpu
     }
 
     fn launch(&self, kernel: usize, stream: Stream, block: NonNull<u8>, size: usize, value: u32, delay_ms: u32) {
