@@ -63,10 +63,11 @@ def train(width, depth, factor):
         block.layers.register_forward_hook(prefetcher.hook)
         block.layers[2].register_full_backward_hook(prefetcher.hook)
     fully_shard(model, mp_policy=policy)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=width != 640)
     for _ in range(STEPS):
         batch = prefetcher.batch()
         (model(batch).float() - batch).square().mean().backward()
+        prefetcher.hook()
         torch.cuda._sleep(LAG)
         optimizer.step()
         optimizer.zero_grad()

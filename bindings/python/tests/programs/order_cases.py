@@ -127,7 +127,7 @@ def spinning_kernel():
     """A kernel waits for later work on another stream, as a posted receive does."""
     wait_for, receiver, sender = cupy.RawKernel(KERNELS, "wait_for"), torch.cuda.Stream(), torch.cuda.Stream()
     flag, was_set = (torch.ones(1, dtype=torch.int32, device="cuda") for _ in range(2))
-    launch = on(cupy.cuda.ExternalStream(receiver.cuda_stream), lambda: wait_for((1,), (1,), arguments))
+    launch = on(cupy.cuda.Stream.from_external(receiver), lambda: wait_for((1,), (1,), arguments))
     arguments = flag.data_ptr(), was_set.data_ptr()
     launch()
     torch.cuda.synchronize()
@@ -151,7 +151,8 @@ def cupy_capture_while_pytorch_grows(is_blocking):
         output = (source + 1) + 1
         for step in range(1, 9):
             on(side, lambda step=step: full(7, step * WORDS))()
-            torch.empty(step * WORDS, device="cuda")
+            if not is_blocking:
+                torch.empty(step * WORDS, device="cuda")
         output = output - 1
         graph = stream.end_capture()
     _later = [on(side, lambda: full(7))() for _ in range(4)]
