@@ -79,6 +79,12 @@ impl Program<'_> {
             self.families.push(Family { id, scope, graphs: vec![], last_replay: None, lanes: vec![] });
             self.families.len() - 1
         });
+        // The outputs of the scope's earlier graphs are often in use right up to the capture.
+        for output in 0..self.held.len() {
+            if self.held[output].scope == Some(self.families[index].id) && self.rng.bool() {
+                self.work(output);
+            }
+        }
         // Stream-ordered blocks can be freed in the capture only if their work comes before it.
         for &lane in &lanes {
             let wanted: Vec<_> = (0..self.held.len()).map(|_| self.rng.bool()).collect();
@@ -116,7 +122,9 @@ impl Program<'_> {
                 && (held.owner.is_some() || held.uses.iter().all(|used| sim.is_ordered(used.work, Some(stream))))
         };
         let suitable: Vec<_> = (0..self.held.len()).filter(|&index| suits(&self.held[index])).collect();
-        let Some(index) = self.rng.choice(suitable) else { return };
+        let is_output = |&index: &usize| self.held[index].scope.is_some() && !self.held[index].is_in_capture;
+        let output = suitable.iter().copied().find(is_output).filter(|_| self.rng.bool());
+        let Some(index) = output.or_else(|| self.rng.choice(suitable)) else { return };
         let held = self.held.swap_remove(index);
         self.world.leave(held.block, held.owner, &held.ranges, &held.uses);
         if held.owner.is_some() {

@@ -129,7 +129,7 @@ impl<'a> Program<'a> {
         self.held.push(held);
     }
 
-    fn work(&mut self, index: usize) {
+    pub fn work(&mut self, index: usize) {
         let own = self.held[index].stream.filter(|&own| !self.lanes[own].is_capturing && self.rng.bool());
         let lane = own.unwrap_or_else(|| self.eager(true));
         let (stream, replays) = (self.on(lane), self.replays_of(self.held[index].scope));
