@@ -39,6 +39,7 @@ impl Stream {
     }
 
     /// The context, for a result of `legacy_of`.
+    #[cfg(feature = "cuda")]
     pub(crate) fn context(self) -> Option<usize> {
         (self.0 > usize::MAX >> 1).then_some(self.0 & (usize::MAX >> 1))
     }

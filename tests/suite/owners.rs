@@ -230,14 +230,14 @@ fn bad_frees_are_errors_and_memory_without_streams_is_reused_at_once() {
 #[test]
 fn the_lanes_of_dead_streams_are_used_again() {
     let (pool, client) = (on_sim(stream_pool().limit(Limit::Bytes(64 * MIB))), Client::new());
-    let mut metadata = (0..4).map(|_| {
+    let [first, .., last] = [(); 4].map(|()| {
         for _ in 0..1000 {
             let stream = pool.provider().streams().unwrap().create().unwrap();
             [100, MIB].into_iter().for_each(|size| _ = leave_one(&pool, size, stream.stream(), client));
         }
         figure(&pool, "metadata_bytes")
     });
-    assert!(metadata.next().unwrap() * 2 > metadata.last().unwrap());
+    assert!(last < 2 * first);
     assert_empties(&pool);
 }
 

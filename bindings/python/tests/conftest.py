@@ -1,12 +1,14 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the tests that need a GPU, PyTorch and CuPy")
+    parser.addoption("--fake-cuda", type=Path, metavar="LIBRARY", help="run PyTorch on this fake driver")
 
 
 def pytest_configure(config):

@@ -27,7 +27,7 @@ impl Parked {
 
     /// Takes the owner's smallest block that suits the request.
     pub(super) fn take(&mut self, owner: Owner, request: Request) -> Option<usize> {
-        let most = (request.last_byte() + 1) / 2 * 3 + SLACK;
+        let most = request.last_byte() / 2 * 3 + SLACK;
         let sizes = (owner, request.size, Epoch::default(), 0)..(owner, most, Epoch::default(), 0);
         let found @ (_, _, epoch, address) = *self.by_owner.range(sizes).find(|block| block.3 % request.align == 0)?;
         self.by_owner.remove(&found);

@@ -74,10 +74,12 @@ impl Event for CudaEvent {
 
 impl Drop for CudaEvent {
     fn drop(&mut self) {
+        // Nobody can be told of a failure here, so the question gets a second chance.
+        let is_alive = |home: &Arc<Known>| home.is_alive().or_else(|_| home.is_alive()).unwrap_or(false);
         let mut spare = lock(&self.context.spare_events);
         if self.foreign.is_none() && spare.len() < MAX_SPARE_EVENTS {
             spare.push(self.handle);
-        } else if self.foreign.as_ref().is_none_or(|home| home.is_alive().unwrap_or(false)) {
+        } else if self.foreign.as_ref().is_none_or(is_alive) {
             // SAFETY: this value owns the event. Waits already queued on it are not affected.
             let _ = unsafe { cu!(self.context.api, cuEventDestroy(self.handle())) };
         }

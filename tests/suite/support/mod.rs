@@ -2,6 +2,7 @@
 
 #[cfg(feature = "cuda")]
 pub mod cuda;
+pub mod sweep;
 pub mod wrapped;
 
 use std::ptr::NonNull;

@@ -8,6 +8,8 @@ mod captures;
 mod contexts;
 mod interop;
 mod peers;
+#[path = "../../../suite/support/sweep.rs"]
+mod sweep;
 
 use fake::*;
 
@@ -31,5 +33,13 @@ fn the_fake_enforces_its_rules() {
         unsafe { pool.free(block) }.unwrap();
         assert!(pool.trim(0).is_err() && violations().contains("released under pending work"));
         within(primary(0), || call!(cuCtxSynchronize()));
+    });
+}
+
+#[test]
+fn any_one_driver_call_may_fail() {
+    on_fake(2, 2, || {
+        primary(1);
+        sweep::sweep_cuda();
     });
 }
