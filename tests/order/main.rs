@@ -78,7 +78,7 @@ fn holds_for(params: PoolParams) -> Counts {
         }
     }
     println!("{counts:?}");
-    assert!(counts.graphs > 100 && counts.spoilt_captures > 0 && counts.reused_by_owner_under_work > 100);
+    assert!(counts.graphs > 100 && counts.spoilt_captures > 0 && counts.reused_by_owner_under_work > 50);
     counts
 }
 

@@ -64,13 +64,16 @@ def train(width, depth, factor):
         block.layers[2].register_full_backward_hook(prefetcher.hook)
     fully_shard(model, mp_policy=policy)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=width != 640)
+    batch = prefetcher.batch()
     for _ in range(STEPS):
-        batch = prefetcher.batch()
         (model(batch).float() - batch).square().mean().backward()
-        prefetcher.hook()
+        following = prefetcher.batch()
         torch.cuda._sleep(LAG)
         optimizer.step()
         optimizer.zero_grad()
+        for _ in range(2 * depth):
+            prefetcher.hook()
+        batch = following
     weights = torch.cat([weight.to_local().detach().flatten() for weight in model.parameters()]).cpu()
     return hashlib.sha256(weights.numpy().tobytes()).hexdigest()[:16] if weights.isfinite().all() else None
 
