@@ -1,8 +1,12 @@
-"""Trains 16 shapes of model under FSDP2, with a side stream that prefetches data. Prints each one's weights' hash."""
+"""Trains 16 shapes of model under FSDP2, with a side stream that prefetches data. Prints each one's weights' hash.
+
+Each shape runs in a process of its own, so that it meets a pool that earlier ones have not filled.
+"""
 
 import hashlib
 import itertools
 import json
+import multiprocessing
 import os
 import tempfile
 
@@ -13,9 +17,9 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 STEPS = 6
-ROWS = 4096
+ROWS = 256
 # Stands for a model that is large enough for the host to run ahead of the device.
-LAG = 40_000_000  # cycles
+LAG = 400_000_000  # cycles
 
 
 class Block(nn.Module):
@@ -63,25 +67,30 @@ def train(width, depth, factor):
         block.layers.register_forward_hook(prefetcher.hook)
         block.layers[2].register_full_backward_hook(prefetcher.hook)
     fully_shard(model, mp_policy=policy)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=width != 640)
-    batch = prefetcher.batch()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True)
     for _ in range(STEPS):
+        batch = prefetcher.batch()
         (model(batch).float() - batch).square().mean().backward()
-        following = prefetcher.batch()
+        prefetcher.hook()
         torch.cuda._sleep(LAG)
         optimizer.step()
         optimizer.zero_grad()
-        for _ in range(2 * depth):
-            prefetcher.hook()
-        batch = following
     weights = torch.cat([weight.to_local().detach().flatten() for weight in model.parameters()]).cpu()
     return hashlib.sha256(weights.numpy().tobytes()).hexdigest()[:16] if weights.isfinite().all() else None
 
 
-if __name__ == "__main__":
+def train_alone(shape):
     torch.use_deterministic_algorithms(True)
     with tempfile.TemporaryDirectory() as folder:
         torch.distributed.init_process_group("nccl", init_method=f"file://{folder}/store", rank=0, world_size=1)
-        shapes = itertools.product((256, 640, 1024, 1536), (2, 5), (2, 4))
-        print(json.dumps({str(shape): train(*shape) for shape in shapes}))
+        result = train(*shape)
         torch.distributed.destroy_process_group()
+    return str(shape), result
+
+
+if __name__ == "__main__":
+    import torch._dynamo  # the optimizer needs it, and it is slow to import in each child
+
+    with multiprocessing.get_context("fork").Pool(4, maxtasksperchild=1) as pool:
+        shapes = itertools.product((256, 640, 1024, 1536), (2, 5), (2, 4))
+        print(json.dumps(dict(pool.map(train_alone, shapes, chunksize=1))))
