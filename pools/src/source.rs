@@ -2,12 +2,12 @@
 
 use crate::epochs::Epochs;
 use crate::params::Values;
-use crate::sync::fork;
 use crate::{Contract, OwnerStreamReuse};
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
+use umpool_providers::fork::Origin;
 use umpool_providers::{Clearing, Error, ErrorKind, Provider, ProviderInfo, Result};
 
 /// Memory from the provider. `address` is aligned as asked, and may lie past the provider's own pointer.
@@ -25,8 +25,7 @@ pub struct Source {
     pub(crate) contract: Contract,
     pub(crate) reuse: OwnerStreamReuse,
     pub(crate) epochs: Epochs,
-    /// The last fork generation in which the memory is usable.
-    last_generation: u32,
+    origin: Origin,
     limit: AtomicUsize,
     held: AtomicUsize,
     peak: AtomicUsize,
@@ -59,13 +58,13 @@ impl Source {
         if !is_sane || info.alignment > info.max_alignment.min(4096) {
             return Err(Error::argument("the provider's alignments must be powers of two, the least at most 4096"));
         }
-        // Taking any lock sets up the fork handlers, which must be in place before the generation is read.
+        // Taking any lock sets up the handlers that keep locks out of a fork, which a first use must not race with.
         drop(crate::sync::Lock::new(()).lock());
         let source = Self {
             contract: values.contract,
             reuse: values.owner_stream_reuse,
             epochs: Epochs::new(),
-            last_generation: if info.survives_fork { u32::MAX } else { fork::generation() },
+            origin: if info.survives_fork { Origin::ANY } else { Origin::here() },
             provider,
             info,
             limit: AtomicUsize::new(limit.unwrap_or(usize::MAX)),
@@ -87,12 +86,12 @@ impl Source {
 
     /// For memory that a child would share with its parent.
     pub(crate) fn end_at_fork(&mut self) {
-        self.last_generation = fork::generation();
+        self.origin = Origin::here();
     }
 
     #[inline(always)]
     pub(crate) fn is_forked(&self) -> bool {
-        fork::generation() > self.last_generation
+        self.origin.is_forked()
     }
 
     pub(crate) fn limit(&self) -> Option<usize> {

@@ -10,6 +10,8 @@ mod error;
 #[doc(hidden)]
 pub mod faults;
 mod fixed;
+#[doc(hidden)]
+pub mod fork;
 #[cfg(feature = "opencl")]
 mod opencl;
 mod os;

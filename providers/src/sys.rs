@@ -243,12 +243,6 @@ pub fn fence_all_threads() -> bool {
     membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED)
 }
 
-/// Registers handlers that run around every `fork`.
-pub fn at_fork(before: extern "C" fn(), parent: extern "C" fn(), child: extern "C" fn()) {
-    // SAFETY: the handlers are safe functions.
-    unsafe { libc::pthread_atfork(Some(before), Some(parent), Some(child)) };
-}
-
 /// Registers a handler that runs when the process exits.
 pub fn at_exit(handler: extern "C" fn()) {
     // SAFETY: the handler is a safe function.

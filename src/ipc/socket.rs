@@ -12,9 +12,9 @@ use rustix::net::{SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, 
 use std::cell::Cell;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, Once};
 use std::{any::Any, collections::BTreeMap, time::Duration};
+use umpool_providers::fork::{Origin, at_fork};
 use umpool_providers::{lock, sys};
 
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -26,7 +26,6 @@ struct Process {
 }
 
 static PROCESS: Mutex<Process> = Mutex::new(Process { sockets: BTreeMap::new(), states: Vec::new() });
-static FORKS: AtomicU32 = AtomicU32::new(0);
 
 fn process() -> MutexGuard<'static, Process> {
     thread_local!(static FORKING: Cell<Option<MutexGuard<'static, Process>>> = const { Cell::new(None) });
@@ -38,13 +37,12 @@ fn process() -> MutexGuard<'static, Process> {
     }
     extern "C" fn child() {
         let Some(mut process) = FORKING.take() else { return };
-        FORKS.fetch_add(1, Relaxed);
         process.sockets.clear();
         // Their locks may be held by threads that the child does not have.
         std::mem::forget(std::mem::take(&mut process.states));
     }
     static HANDLERS: Once = Once::new();
-    HANDLERS.call_once(|| sys::at_fork(before, parent, child));
+    HANDLERS.call_once(|| at_fork(before, parent, child));
     lock(&PROCESS)
 }
 
@@ -78,7 +76,7 @@ fn address(name: [u8; 16]) -> Result<SocketAddrUnix> {
 /// `PROCESS` owns the descriptor.
 pub(super) struct Socket {
     fd: RawFd,
-    forks: u32,
+    origin: Origin,
 }
 
 impl Socket {
@@ -86,7 +84,7 @@ impl Socket {
         let (mut process, owned) = (process(), make()?);
         let fd = owned.as_raw_fd();
         process.sockets.insert(fd, owned);
-        Ok(Self { fd, forks: FORKS.load(Relaxed) })
+        Ok(Self { fd, origin: Origin::here() })
     }
 
     fn new(flags: SocketFlags) -> Result<Self> {
@@ -97,7 +95,7 @@ impl Socket {
     }
 
     pub(super) fn fd(&self) -> Result<BorrowedFd<'_>> {
-        if self.forks != FORKS.load(Relaxed) {
+        if self.origin.is_forked() {
             return Err(Error::new(ErrorKind::Forked, "the block was opened by the parent; open its handle again"));
         }
         // SAFETY: in this process, only `drop` closes it.

@@ -3,11 +3,12 @@
 use super::clock::Clock;
 use super::entry::{Action, Entry};
 use super::journal::Journal;
-use crate::sync::{Lock, fork};
+use crate::sync::Lock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, Mutex, OnceLock, Weak};
 use std::thread::Thread;
 use std::time::Duration;
+use umpool_providers::fork::Origin;
 use umpool_providers::{Result, Stream, lock, sys};
 
 const INTERVAL: Duration = Duration::from_millis(10);
@@ -29,7 +30,7 @@ static QUEUES: LazyLock<Lock<Vec<Weak<Queue>>>> = LazyLock::new(|| {
 pub(super) struct Queue {
     waiting: Lock<Vec<Entry>>,
     clock: Clock,
-    generation: u32,
+    origin: Origin,
     is_stopped: AtomicBool,
     writer: OnceLock<Thread>,
     /// With the vector that `waiting` is swapped for. Locked before `waiting`, and never in a forked child.
@@ -41,7 +42,7 @@ impl Queue {
         let queue = Arc::new(Self {
             waiting: Lock::new(Vec::new()),
             clock: Clock::start(),
-            generation: fork::generation(),
+            origin: Origin::here(),
             is_stopped: AtomicBool::new(false),
             writer: OnceLock::new(),
             journal: Mutex::new(Some((journal, Vec::new()))),
@@ -61,7 +62,7 @@ impl Queue {
     }
 
     fn is_on(&self) -> bool {
-        !self.is_stopped.load(Relaxed) && fork::generation() == self.generation
+        !self.is_stopped.load(Relaxed) && !self.origin.is_forked()
     }
 
     pub(super) fn push(&self, action: Action, address: usize, size: usize, stream: Stream) {

@@ -1,18 +1,11 @@
-//! Makes `fork` wait for a moment when no other thread holds a lock, and counts forks.
+//! Makes `fork` wait for a moment when no other thread holds a lock.
 
 use super::platform::{heavy_fence, seats, thread, wait_until};
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU32, AtomicUsize};
 
 /// The thread that is forking, or 0.
 static FORKER: AtomicUsize = AtomicUsize::new(0);
-static GENERATION: AtomicU32 = AtomicU32::new(0);
-
-/// How many forks lie between the first process and this one.
-#[inline(always)]
-pub(crate) fn generation() -> u32 {
-    GENERATION.load(Relaxed)
-}
 
 /// Whether another thread is forking, so that this one must not take a first lock.
 #[inline(always)]
@@ -22,7 +15,7 @@ pub(super) fn is_under_way() -> bool {
 }
 
 pub(super) fn watch() {
-    umpool_providers::sys::at_fork(before, in_parent, in_child);
+    umpool_providers::fork::at_fork(before, in_parent, in_child);
 }
 
 extern "C" fn before() {
@@ -41,7 +34,6 @@ extern "C" fn in_parent() {
 }
 
 extern "C" fn in_child() {
-    GENERATION.fetch_add(1, Relaxed);
     for seat in seats().filter(|seat| seat.thread.load(Relaxed) != thread()) {
         seat.holding.store(0, Relaxed);
         seat.depth.store(0, Relaxed);

@@ -8,7 +8,7 @@
 //!
 //! `gate` and `lock` take all they need from `platform`, so that `tests/loom.rs` can run them under loom.
 
-pub(crate) mod fork;
+mod fork;
 mod gate;
 mod lock;
 pub(crate) mod platform;

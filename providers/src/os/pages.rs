@@ -2,6 +2,7 @@
 
 use super::Os;
 use super::private::PrivatePages;
+use crate::fork::Origin;
 use crate::ranges::Ranges;
 use crate::sys::{self, HUGE_PAGE};
 use crate::{Error, ErrorKind, HugePages, Page, Pages, Result, lock};
@@ -27,13 +28,13 @@ pub(super) struct PageFile {
     storage: Storage,
     free: Ranges,
     len: usize,
-    process: u32,
+    origin: Origin,
 }
 
 impl PageFile {
     fn new(file: File, storage: Storage) -> Self {
         let (private, free) = (PrivatePages::default(), Ranges::new(0..isize::MAX as usize));
-        Self { private, file, storage, free, len: 0, process: std::process::id() }
+        Self { private, file, storage, free, len: 0, origin: Origin::here() }
     }
 
     /// Opens the file at `path` or, if that is a folder, a nameless one in it. Only its owner can read it.
@@ -90,7 +91,7 @@ impl PageFile {
 impl Os {
     pub(super) fn with_file<T>(&self, work: impl FnOnce(&mut PageFile) -> Result<T>) -> Result<T> {
         match &mut *lock(&self.page_file) {
-            Some(file) if file.process == std::process::id() => work(file),
+            Some(file) if !file.origin.is_forked() => work(file),
             Some(_) => Err(Error::new(ErrorKind::Forked, "this provider's file is the parent's; open a new provider")),
             unopened => {
                 let file = sys::memory_file(c"umpool", self.huge_pages == HugePages::Reserved)?;

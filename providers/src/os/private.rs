@@ -3,7 +3,7 @@
 //! Pages are shared mappings of a file, since only those can have several addresses. So the child maps each again,
 //! copy-on-write. It finds them in a list that needs no lock, because any thread may be changing it at the fork.
 
-use crate::{Page, sys};
+use crate::{Page, fork, sys};
 use std::collections::BTreeMap;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr::NonNull;
@@ -36,7 +36,7 @@ pub(super) struct PrivatePages {
 fn new_entry() -> &'static Entry {
     static WATCHING: Once = Once::new();
     extern "C" fn nothing() {}
-    WATCHING.call_once(|| sys::at_fork(nothing, nothing, in_child));
+    WATCHING.call_once(|| fork::at_fork(nothing, nothing, in_child));
     let entry: &Entry = Box::leak(Box::default());
     let _ = ENTRIES.fetch_update(Release, Acquire, |first| {
         entry.next.store(first, Relaxed);
