@@ -1,7 +1,7 @@
 //! What a caller promises at a free, and who the caller is.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use umpool_providers::choices;
+use umpool_providers::{Clearing, Error, Provider, Result, choices};
 
 choices! {
     /// What the caller of `alloc_async` and `free_async` promises.
@@ -45,4 +45,10 @@ impl Default for Client {
     fn default() -> Self {
         Self::new()
     }
+}
+
+/// `None` for a provider without streams, whose memory has no work to wait for.
+pub(crate) fn clearing_of(provider: &dyn Provider) -> Result<Option<&dyn Clearing>> {
+    let lacks = || Error::unsupported("the owner-stream contract needs a provider that can wait for all its streams");
+    provider.streams().map(|streams| streams.clearing().ok_or_else(lacks)).transpose()
 }

@@ -1,7 +1,11 @@
 //! Pools cut a provider's memory into blocks. They never read or write that memory.
 //!
 //! This is the middle layer of umpool. Depend on the `umpool` crate, which re-exports it.
+//!
+//! Plain types, `params` and `sync` are at the bottom, then `source` and `strategy`, then the shell and each kind, and
+//! `build` on top of them all.
 
+mod build;
 mod contract;
 mod disjoint;
 mod epochs;
@@ -17,6 +21,7 @@ mod proxy;
 mod record;
 mod registry;
 mod scope;
+mod shared_limit;
 mod shell;
 mod source;
 mod stats;
@@ -25,7 +30,6 @@ mod stream;
 mod sync;
 
 pub use contract::{Client, Contract, OwnerStreamReuse};
-pub use disjoint::SharedLimit;
 pub use limit::Limit;
 pub use nest::nest;
 pub use params::{PoolKind, PoolParams};
@@ -33,6 +37,7 @@ pub use pool::{Block, OutOfMemoryHandler, Pool};
 pub use record::Recorder;
 pub use registry::{PointerProperties, free, lookup, register};
 pub use scope::Scope;
+pub use shared_limit::SharedLimit;
 pub use stats::{BucketStats, Stats};
 
 /// The types behind `dyn Pool`, for bindings that inline a fast path. Not part of the stable interface.

@@ -4,6 +4,9 @@ use std::str::FromStr;
 use umpool_providers::settings::{Codec, Size};
 use umpool_providers::{Error, ProviderInfo, Result, Value, parse_size};
 
+/// No address space has room for more, and sums of a few such numbers cannot wrap.
+pub(crate) const MAX_SIZE: usize = 1 << 47;
+
 /// How many bytes a pool may hold. It parses from a size, a share such as `90%`, or `none`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]

@@ -1,12 +1,9 @@
 //! `PoolParams`, the one road to a built-in pool.
 
-use crate::shell::Shell;
-use crate::source::Source;
-use crate::strategy::MAX_SIZE;
-use crate::{Contract, Limit, OwnerStreamReuse, Pool, SharedLimit, disjoint, jemalloc, proxy, stream};
-use std::sync::Arc;
+use crate::limit::MAX_SIZE;
+use crate::{Contract, Limit, OwnerStreamReuse, SharedLimit};
 use umpool_providers::settings::{Plain, Size};
-use umpool_providers::{Error, MemoryKind, Provider, Result, choices, settings};
+use umpool_providers::{Error, MemoryKind, Result, choices, settings};
 
 choices! {
     /// The built-in pools.
@@ -42,8 +39,8 @@ impl PoolKind {
 #[derive(Clone, Debug)]
 pub struct PoolParams {
     kind: PoolKind,
-    values: Values,
-    shared_limit: Option<SharedLimit>,
+    pub(crate) values: Values,
+    pub(crate) shared_limit: Option<SharedLimit>,
 }
 
 settings! {
@@ -133,32 +130,5 @@ impl PoolParams {
             ("max_views", values.max_views <= 65536, "must be at most 65536"),
         ];
         rules.into_iter().find(|(_, holds, _)| !holds).map_or(Ok(()), |(key, _, why)| Err(Error::setting(key, why)))
-    }
-
-    /// Opens the pool. It takes no memory yet.
-    pub fn build(&self, provider: Arc<dyn Provider>) -> Result<Arc<dyn Pool>> {
-        let source = self.source(provider)?;
-        let pool: Arc<dyn Pool> = match self.kind {
-            PoolKind::Jemalloc => jemalloc::Jemalloc::open(source, &self.values)?,
-            PoolKind::Disjoint => {
-                Arc::new(Shell::new(disjoint::Disjoint::new(source, &self.values, &self.shared_limit)?))
-            }
-            PoolKind::Proxy => Arc::new(Shell::new(proxy::Proxy::new(source))),
-            PoolKind::Stream => Arc::new(Shell::new(stream::StreamOrdered::new(source, &self.values)?)),
-        };
-        crate::register(&pool);
-        log::debug!("opened a {pool:?}");
-        Ok(pool)
-    }
-
-    /// Opens a `jemalloc` pool that logs nothing and that `lookup` does not know: the global allocator's.
-    #[doc(hidden)]
-    pub fn build_private(&self, provider: Arc<dyn Provider>) -> Result<Arc<crate::concrete::JemallocPool>> {
-        jemalloc::Jemalloc::open(self.source(provider)?, &self.values)
-    }
-
-    fn source(&self, provider: Arc<dyn Provider>) -> Result<Source> {
-        self.validate()?;
-        Source::new(provider, &self.values)
     }
 }

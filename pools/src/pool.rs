@@ -1,6 +1,6 @@
 //! The `Pool` trait.
 
-use crate::source::clearing_of;
+use crate::contract::clearing_of;
 use crate::{Client, Scope, Stats};
 use std::{any::Any, ptr::NonNull, sync::Arc};
 use umpool_providers::{Error, Keep, OutOfMemory, Provider, Result, Stream};

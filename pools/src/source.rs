@@ -1,5 +1,6 @@
 //! A pool's account with its provider: the limit, the bytes held, padding for alignment, and what is cleared.
 
+use crate::contract::clearing_of;
 use crate::epochs::Epochs;
 use crate::params::Values;
 use crate::{Contract, OwnerStreamReuse};
@@ -38,12 +39,6 @@ pub struct Source {
 #[inline(always)]
 pub(crate) fn pointer(address: usize) -> NonNull<u8> {
     NonNull::new(std::ptr::with_exposed_provenance_mut(address)).unwrap_or(NonNull::dangling())
-}
-
-/// `None` for a provider without streams, whose memory has no work to wait for.
-pub(crate) fn clearing_of(provider: &dyn Provider) -> Result<Option<&dyn Clearing>> {
-    let lacks = || Error::unsupported("the owner-stream contract needs a provider that can wait for all its streams");
-    provider.streams().map(|streams| streams.clearing().ok_or_else(lacks)).transpose()
 }
 
 /// Gives a release in a destructor a second chance, since nobody can be told of a failure.

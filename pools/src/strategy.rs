@@ -1,12 +1,10 @@
 //! What differs between pool kinds. `Shell` adds all that they share.
 
+use crate::limit::MAX_SIZE;
 use crate::source::Source;
 use crate::{Block, Client, PoolKind, Scope, Stats};
 use std::num::NonZeroUsize;
 use umpool_providers::{Error, Result, Stream};
-
-/// No address space has room for more, and sums of a few such numbers cannot wrap.
-pub(crate) const MAX_SIZE: usize = 1 << 47;
 
 /// A checked request: the size is at least 1, and the alignment at least the provider's.
 #[derive(Clone, Copy)]

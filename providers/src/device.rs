@@ -1,7 +1,25 @@
-//! Devices and driver contexts: the half of `Platform` and `Context` that knows no pools.
+//! Backends, devices and driver contexts: the half of `Platform` and `Context` that knows no pools.
 
-use crate::{Error, ErrorKind, Keep, MemoryKind, ProviderKind, Result, sys};
+use crate::{Error, Keep, MemoryKind, Result};
 use std::{ffi::c_void, fmt};
+
+crate::choices! {
+    /// The built-in providers.
+    pub enum ProviderKind {
+        /// Memory from the OS.
+        Os = "os",
+        /// CUDA device, pinned host or managed memory.
+        Cuda = "cuda",
+        /// OpenCL shared virtual memory.
+        OpenCl = "opencl",
+        /// A simulated device.
+        Sim = "sim",
+        /// A file that grows.
+        File = "file",
+        /// One region of a fixed size: the caller's buffer, a block of another pool, or new memory from the OS.
+        Fixed = "fixed",
+    }
+}
 
 /// One device of a backend.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
@@ -19,37 +37,10 @@ pub struct Device {
     pub memory: Vec<MemoryKind>,
 }
 
-impl Device {
-    /// Lists a backend's devices. A missing driver is an error that says what to do.
-    pub fn list(kind: ProviderKind) -> Result<Vec<Self>> {
-        let only = |name: &str, total_bytes, memory| {
-            Ok(vec![Self { kind, index: 0, name: name.into(), total_bytes, memory: vec![memory] }])
-        };
-        match kind {
-            ProviderKind::Os => only("system memory", sys::total_memory(), MemoryKind::System),
-            ProviderKind::Sim => only("simulated device", crate::params::Values::default().size, MemoryKind::Device),
-            ProviderKind::File | ProviderKind::Fixed => Ok(Vec::new()),
-            #[cfg(feature = "cuda")]
-            ProviderKind::Cuda => crate::cuda::devices(),
-            #[cfg(feature = "opencl")]
-            ProviderKind::OpenCl => crate::opencl::devices(),
-            #[allow(unreachable_patterns, reason = "reachable when a feature is off")]
-            kind => Err(left_out(kind)),
-        }
-    }
-}
-
-pub(crate) fn left_out(kind: ProviderKind) -> Error {
-    Error::new(
-        ErrorKind::Unavailable,
-        format!("this build of umpool has no {kind} support; enable its `{kind}` feature"),
-    )
-}
-
 #[cfg(any(feature = "cuda", feature = "opencl"))]
 pub(crate) fn no_such_device(kind: ProviderKind, index: u32, count: usize) -> Error {
     let text = format!("there is no {kind} device {index} ({count} found); run `umpool devices` and set `device`");
-    Error::new(ErrorKind::Unavailable, text)
+    Error::new(crate::ErrorKind::Unavailable, text)
 }
 
 /// A `CUcontext` or `cl_context`, with whatever keeps it alive.
@@ -71,14 +62,6 @@ impl DriverContext {
             return Err(Error::argument("a driver context is a non-null CUDA or OpenCL handle"));
         }
         Ok(Self { kind, handle: handle as usize, _owner: owner })
-    }
-
-    /// Creates an OpenCL context over several devices of one platform.
-    pub fn opencl(devices: &[u32]) -> Result<Self> {
-        #[cfg(feature = "opencl")]
-        return crate::opencl::create_context(devices);
-        #[cfg(not(feature = "opencl"))]
-        Err(left_out(ProviderKind::OpenCl).context(format_args!("devices {devices:?}")))
     }
 
     /// The driver that the context belongs to.

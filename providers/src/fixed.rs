@@ -1,25 +1,14 @@
 //! A provider over one region of memory that exists already.
 
+use crate::os::Os;
 use crate::ranges::Ranges;
 use crate::sharing::Sharing;
 use crate::{Access, Advice, Error, ErrorKind, Keep, Location, MemoryKind, Provider, ProviderInfo, ProviderKind};
-use crate::{ProviderParams, Result, Stream, Streams, lock};
+use crate::{ProviderParams, Region, Result, Stream, Streams, lock};
+use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
-use std::{fmt, ptr::NonNull};
 
-/// Memory for a `fixed` provider. Providers that are built on clones of one region never hand out the same byte.
-///
-/// ```
-/// # use umpool_providers::{ProviderKind, ProviderParams, Region};
-/// let region = Region::from_slice(vec![0; 1 << 20].leak())?;
-/// let fixed = ProviderParams::new(ProviderKind::Fixed).region(region).build()?;
-/// assert!(fixed.alloc(4096, 64).is_ok() && fixed.alloc(1 << 20, 64).is_err());
-/// # Ok::<(), umpool_providers::Error>(())
-/// ```
-#[derive(Clone)]
-pub struct Region(pub(crate) Arc<Fixed>);
-
-pub(crate) struct Fixed {
+struct Fixed {
     info: ProviderInfo,
     free: Mutex<Ranges>,
     _owner: Option<Keep>,
@@ -38,6 +27,10 @@ impl Drop for Own {
     }
 }
 
+fn ordinary_memory() -> Result<Arc<dyn Provider>> {
+    Ok(Arc::new(Os::new(&ProviderParams::new(ProviderKind::Os).values)?))
+}
+
 impl Region {
     /// Takes over a slice of ordinary memory for good.
     pub fn from_slice(bytes: &'static mut [u8]) -> Result<Self> {
@@ -52,7 +45,7 @@ impl Region {
     /// The host can read and write the bytes, and nothing else uses them, as long as `owner` lives or, without an
     /// owner, as long as this value and everything built on it.
     pub unsafe fn from_raw(start: NonNull<u8>, size: usize, owner: Option<Keep>) -> Result<Self> {
-        let os = ProviderParams::new(ProviderKind::Os).build()?;
+        let os = ordinary_memory()?;
         let info = ProviderInfo::new("fixed", MemoryKind::System, Access::Direct);
         // The bytes may be a file's or a static's, which a purge would not simply drop.
         Self::new(start, size, Fixed { info, free: Mutex::default(), _owner: owner, outer: os, may_purge: false })
@@ -70,7 +63,7 @@ impl Region {
 
     /// New memory from the OS.
     pub(crate) fn anonymous(size: usize) -> Result<Self> {
-        let os = ProviderParams::new(ProviderKind::Os).build()?;
+        let os = ordinary_memory()?;
         let start = os.alloc(size, 4096)?;
         let owner = Arc::new(Own(os.clone(), start.as_ptr().expose_provenance(), size));
         // SAFETY: only `owner` frees the chunk.
@@ -83,12 +76,6 @@ impl Region {
         fixed.free = Ranges::new(start..end.ok_or_else(|| Error::argument("a region needs a size above 0"))?).into();
         (fixed.info.capacity, fixed.info.max_alignment, fixed.info.granularity) = (Some(size), 1 << 40, 1);
         Ok(Self(Arc::new(fixed)))
-    }
-}
-
-impl fmt::Debug for Region {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "a region of {} bytes of {} memory", self.0.info.capacity.unwrap_or(0), self.0.info.memory)
     }
 }
 

@@ -1,8 +1,11 @@
 //! Providers take large pieces of one kind of memory from a driver or the OS.
 //!
 //! This is the lowest layer of umpool. Depend on the `umpool` crate, which re-exports it.
+//!
+//! Plain types and traits are at the bottom, then `params`, then each backend, and `build` on top of them all.
 
-mod clearing;
+mod build;
+mod bytes;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod device;
@@ -12,6 +15,8 @@ pub mod faults;
 mod fixed;
 #[doc(hidden)]
 pub mod fork;
+mod gate;
+mod import;
 #[cfg(feature = "opencl")]
 mod opencl;
 mod os;
@@ -19,6 +24,7 @@ mod pages;
 mod params;
 mod provider;
 mod ranges;
+mod region;
 #[doc(hidden)]
 pub mod settings;
 #[doc(hidden)]
@@ -29,19 +35,21 @@ mod streams;
 #[doc(hidden)]
 pub mod sys;
 
-pub use clearing::Clearing;
+pub use bytes::Bytes;
 #[cfg(feature = "cuda")]
 #[doc(hidden)]
 pub use cuda::current_cuda_context;
-pub use device::{Device, DriverContext};
+pub use device::{Device, DriverContext, ProviderKind};
 pub use error::{Error, ErrorKind, OutOfMemory, Result};
-pub use fixed::Region;
 pub use pages::{Page, Pages};
-pub use params::{HugePages, NumaBy, NumaPolicy, ProviderKind, ProviderParams};
+pub use params::{HugePages, NumaBy, NumaPolicy, ProviderParams};
 pub use provider::{Access, Advice, Location, MemoryKind, Provider, ProviderInfo};
+pub use region::Region;
 pub use settings::Value;
-pub use size::{Bytes, parse_size};
-pub use streams::{Event, Keep, OwnedStream, Stream, Streams};
+pub use size::parse_size;
+pub use streams::{Clearing, Event, Keep, OwnedStream, Stream, Streams};
+#[doc(hidden)]
+pub use {build::import, import::Import};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -1,26 +1,10 @@
 //! `ProviderParams`, the one road to a built-in provider.
 
 use crate::settings::{Plain, Size};
-use crate::{DriverContext, Error, MemoryKind, Provider, Region, Result, os, sim};
-use std::sync::Arc;
+use crate::{DriverContext, Error, MemoryKind, ProviderKind, Region, Result};
 
-crate::choices! {
-    /// The built-in providers.
-    pub enum ProviderKind {
-        /// Memory from the OS.
-        Os = "os",
-        /// CUDA device, pinned host or managed memory.
-        Cuda = "cuda",
-        /// OpenCL shared virtual memory.
-        OpenCl = "opencl",
-        /// A simulated device.
-        Sim = "sim",
-        /// A file that grows.
-        File = "file",
-        /// One region of a fixed size: the caller's buffer, a block of another pool, or new memory from the OS.
-        Fixed = "fixed",
-    }
-}
+/// NUMA nodes are numbered below this.
+pub(crate) const MAX_NODES: u32 = 1024;
 
 crate::choices! {
     /// Whether OS memory uses 2 MiB pages.
@@ -75,7 +59,7 @@ pub struct ProviderParams {
     kind: ProviderKind,
     pub(crate) values: Values,
     pub(crate) context: Option<DriverContext>,
-    region: Option<Region>,
+    pub(crate) region: Option<Region>,
 }
 
 crate::settings! {
@@ -187,8 +171,8 @@ impl ProviderParams {
         if values.numa == NumaPolicy::Default && !values.numa_nodes.is_empty() {
             return Err(Error::setting("numa_nodes", "needs numa = \"bind\", \"preferred\" or \"interleave\""));
         }
-        if values.numa_nodes.iter().any(|&node| node >= os::MAX_NODES) {
-            return Err(Error::setting("numa_nodes", format_args!("must be below {}", os::MAX_NODES)));
+        if values.numa_nodes.iter().any(|&node| node >= MAX_NODES) {
+            return Err(Error::setting("numa_nodes", format_args!("must be below {}", MAX_NODES)));
         }
         match &self.context {
             Some(context) if context.kind() != self.kind => {
@@ -196,21 +180,5 @@ impl ProviderParams {
             }
             _ => Ok(()),
         }
-    }
-
-    /// Opens the provider. It takes no memory yet.
-    pub fn build(&self) -> Result<Arc<dyn Provider>> {
-        self.validate()?;
-        Ok(match self.kind {
-            ProviderKind::Os | ProviderKind::File => Arc::new(os::Os::new(&self.values)?),
-            ProviderKind::Fixed => self.region.clone().map_or_else(|| Region::anonymous(self.values.size), Ok)?.0,
-            ProviderKind::Sim => Arc::new(sim::Sim::new(&self.values)),
-            #[cfg(feature = "cuda")]
-            ProviderKind::Cuda => Arc::new(crate::cuda::Cuda::new(self)?),
-            #[cfg(feature = "opencl")]
-            ProviderKind::OpenCl => Arc::new(crate::opencl::Svm::new(self)?),
-            #[allow(unreachable_patterns, reason = "reachable when a feature is off")]
-            kind => return Err(crate::device::left_out(kind)),
-        })
     }
 }

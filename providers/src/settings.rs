@@ -1,7 +1,7 @@
 //! Settings by name. One declaration gives a builder method, a config key and a line in `umpool check`,
 //! so the three cannot drift apart.
 
-use crate::{Error, Result, parse_size, size};
+use crate::{Error, Result, bytes, parse_size};
 use std::fmt;
 
 /// The value of one setting, as a config file holds it.
@@ -63,7 +63,7 @@ impl Codec<usize> for Size {
         value.to_size()
     }
     fn show(size: &usize) -> Value {
-        Value::Text(size::exact(*size))
+        Value::Text(bytes::exact(*size))
     }
 }
 

@@ -1,10 +1,10 @@
 //! The ability to let another process map memory. `umpool::IpcHandle` is the public way to it.
 
-use crate::{Error, Keep, Page, Provider, Result, lock};
+use crate::{Page, Result, lock};
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 
 /// How an importer maps the pieces.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -42,33 +42,6 @@ pub trait Sharing: Send + Sync {
 
 /// Gives each piece in turn, so that one descriptor is open at a time.
 pub type Pieces<'a> = &'a mut dyn Iterator<Item = Result<(Page, Option<OwnedFd>)>>;
-
-/// Another process's pieces, mapped side by side until this is dropped.
-pub struct Import {
-    /// Where the first piece is.
-    pub address: usize,
-    /// Reads and writes that kind of memory.
-    pub provider: Arc<dyn Provider>,
-    /// Unmaps it.
-    pub mapping: Option<Keep>,
-}
-
-/// Maps pieces of `reach` bytes in all. `own_address` is where they are already, if they are this process's own.
-#[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
-pub fn import(form: Form, reach: usize, own_address: Option<usize>, pieces: Pieces<'_>) -> Result<Import> {
-    match form {
-        // Even a process's own file is mapped again, so that two Rust objects never share an address.
-        Form::File(page_size) => crate::os::import(page_size, reach, pieces),
-        #[cfg(feature = "cuda")]
-        Form::CudaPages(uuid) | Form::CudaChunk(uuid, _) => crate::cuda::import(uuid, form, reach, own_address, pieces),
-        #[cfg(not(feature = "cuda"))]
-        _ => Err(crate::device::left_out(crate::ProviderKind::Cuda)),
-    }
-}
-
-pub(crate) fn mismatch() -> Error {
-    Error::argument("the exporter's pieces do not match the handle")
-}
 
 /// The page at each address where a provider has mapped one.
 #[derive(Default)]

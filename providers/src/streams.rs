@@ -1,6 +1,6 @@
 //! The optional ability to order work: streams, events and graph capture.
 
-use crate::{Clearing, Error, Result};
+use crate::{Error, Result};
 use std::time::Duration;
 use std::{any::Any, ffi::c_void, sync::Arc};
 
@@ -144,4 +144,26 @@ pub unsafe trait Streams: Send + Sync {
     fn capture_warning(&self) -> Option<String> {
         None
     }
+}
+
+/// Waits for the work on every stream that can reach a provider's memory. The owner-stream contract needs this.
+///
+/// Such a wait spoils a graph capture that is under way, and then fails. So it keeps clear of those that it is told of.
+///
+/// # Safety
+///
+/// `synchronize` gives `true`, and an event is done, only when all work that was queued before the call is complete.
+pub unsafe trait Clearing: Send + Sync {
+    /// Blocks until that work is complete. Gives `false`, at once, if a capture is in the way.
+    fn synchronize(&self) -> Result<bool>;
+
+    /// Marks the end of that work. Gives `None` if a capture is in the way, or if the driver has no such events.
+    fn record(&self) -> Result<Option<Box<dyn Event>>>;
+
+    /// Puts a capture on `stream` in the way of both calls until the result is dropped, for every provider whose
+    /// memory the stream can reach. It waits for those calls that have begun.
+    ///
+    /// # Safety
+    /// The stream is alive.
+    unsafe fn expect_capture(&self, stream: Stream) -> Result<Keep>;
 }

@@ -7,7 +7,7 @@ use crate::{Error, ErrorKind, Page, Result};
 use dashmap::DashMap;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
-use umpool_providers::{lock, sharing};
+use umpool_providers::{Import, import, lock};
 
 /// Connections that no block is using are kept while there are at most this many.
 const KEPT_CONNECTIONS: usize = 16;
@@ -57,7 +57,7 @@ impl Drop for Claim {
 pub(super) struct Opened {
     pub handle: IpcHandle,
     pub address: usize,
-    pub import: sharing::Import,
+    pub import: Import,
     claim: Claim,
     copying: Mutex<()>,
 }
@@ -106,7 +106,7 @@ pub(super) fn open(handle: &IpcHandle) -> Result<Arc<Opened>> {
     };
     let mut pieces = [Ok((first, descriptor))].into_iter().chain(later).map(|answer| answer.map(piece));
     let own_address = exporter::is_this_process(handle).then(|| (first.address - first.offset) as usize);
-    let import = sharing::import(first.form(), handle.reach(), own_address, &mut pieces)?;
+    let import = import(first.form(), handle.reach(), own_address, &mut pieces)?;
     let address = import.address + first.offset as usize;
     let opened = Arc::new(Opened { handle: *handle, address, import, claim, copying: Mutex::default() });
     connection.blocks.insert(*handle, Arc::downgrade(&opened));

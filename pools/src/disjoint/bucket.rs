@@ -1,9 +1,9 @@
 //! The slabs of one block size.
 
-use super::{PAGE, SharedLimit};
+use super::PAGE;
 use crate::params::Values;
 use crate::source::Chunk;
-use crate::{Block, BucketStats};
+use crate::{Block, BucketStats, SharedLimit};
 use std::hint::select_unpredictable;
 use std::num::NonZeroUsize;
 

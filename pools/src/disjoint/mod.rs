@@ -1,7 +1,6 @@
 //! The `disjoint` pool: a bucket of slabs for each power of two and each midpoint, as in UMF.
 
 mod bucket;
-mod shared_limit;
 
 use crate::page_map::{Entry, PageMap};
 use crate::params::Values;
@@ -10,9 +9,8 @@ use crate::proxy::Proxy;
 use crate::source::{Chunk, Source, persist};
 use crate::strategy::{Request, Strategy, Usage, last_byte};
 use crate::sync::{Lock, platform::thread_number};
-use crate::{Block, BucketStats, PoolKind, Stats};
+use crate::{Block, BucketStats, PoolKind, SharedLimit, Stats};
 use bucket::Bucket;
-pub use shared_limit::SharedLimit;
 use std::num::NonZeroUsize;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use umpool_providers::{ErrorKind, Result};

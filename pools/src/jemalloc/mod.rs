@@ -27,7 +27,6 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use threads::Threads;
-pub(crate) use threads::{process_forked, thread_exits};
 use umpool_providers::{Error, ErrorKind, MemoryKind, Result, sys};
 
 type Map = PageMap<Granule, GRANULE_SHIFT>;

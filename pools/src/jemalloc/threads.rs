@@ -5,7 +5,7 @@ use super::cache::{Batch, Cache, CacheBox};
 use super::classes::CLASSES;
 use crate::meta::MetaVec;
 use crate::sync::Lock;
-use crate::sync::platform::{heavy_fence, thread, thread_hash};
+use crate::sync::platform::{HOOKS, Hooks, heavy_fence, thread, thread_hash};
 use std::ptr::NonNull;
 use std::sync::LazyLock;
 use std::sync::atomic::Ordering::Relaxed;
@@ -148,7 +148,10 @@ static POOLS: LazyLock<Lock<MetaVec<Open>>> = LazyLock::new(|| Lock::new(MetaVec
 /// # Safety
 /// The pool stays where it is until it calls `delist`.
 pub(super) unsafe fn enlist(pool: &Jemalloc) -> Result<()> {
-    POOLS.lock().push(Open(pool.into()))
+    let mut pools = POOLS.lock();
+    // Under the lock, so that no fork finds this half done.
+    HOOKS.get_or_init(|| Hooks { thread_exits, process_forked });
+    pools.push(Open(pool.into()))
 }
 
 pub(super) fn delist(pool: &Jemalloc) {
@@ -167,7 +170,7 @@ fn each_pool(visit: impl Fn(&Jemalloc, &mut [(CacheBox, bool)])) {
 }
 
 /// Returns the calling thread's cached blocks. This calls no provider: a driver may be gone by now.
-pub(crate) fn thread_exits() {
+fn thread_exits() {
     each_pool(|pool, caches| {
         if let Some((slot, cache)) = pool.threads.probes().find_map(|slot| Some((slot, slot.cache_of(thread())?))) {
             // SAFETY: this thread is the owner, and visitors hold the lock that we hold.
@@ -179,7 +182,7 @@ pub(crate) fn thread_exits() {
 }
 
 /// Takes their caches from the threads that the child lacks, and from all in pools that it cannot use.
-pub(crate) fn process_forked() {
+fn process_forked() {
     each_pool(|pool, caches| {
         let is_stale = |owner| owner != 0 && (owner != thread() || pool.source.is_forked());
         pool.threads

@@ -1,6 +1,6 @@
 //! Makes `fork` wait for a moment when no other thread holds a lock.
 
-use super::platform::{heavy_fence, seats, thread, wait_until};
+use super::platform::{HOOKS, heavy_fence, seats, thread, wait_until};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
@@ -40,5 +40,5 @@ extern "C" fn in_child() {
         seat.thread.store(0, Relaxed);
     }
     FORKER.store(0, Release);
-    crate::jemalloc::process_forked();
+    HOOKS.get().inspect(|hooks| (hooks.process_forked)());
 }

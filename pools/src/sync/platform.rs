@@ -5,7 +5,7 @@ pub(super) use super::fork::is_under_way as fork_is_under_way;
 use std::cell::Cell;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 pub(super) use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU32, AtomicUsize, fence};
-use std::sync::{LazyLock, atomic::compiler_fence};
+use std::sync::{LazyLock, OnceLock, atomic::compiler_fence};
 use std::time::{Duration, Instant};
 use umpool_providers::sys::{self, ExitHook};
 
@@ -68,6 +68,16 @@ static NOBODY: Seat = Seat {
 static SEATS: AtomicPtr<Seat> = AtomicPtr::new(std::ptr::null_mut());
 thread_local!(static SEAT: Cell<Option<&'static Seat>> = const { Cell::new(None) });
 
+/// What the owner of per-thread state must do as threads go.
+pub(crate) struct Hooks {
+    /// Runs on a thread that is ending, while it can still take locks.
+    pub thread_exits: fn(),
+    /// Runs in a child, once its locks work.
+    pub process_forked: fn(),
+}
+
+pub(crate) static HOOKS: OnceLock<Hooks> = OnceLock::new();
+
 struct Process {
     /// Whether `membarrier` worked at the start, so that some thread may rely on it.
     was_asymmetric: bool,
@@ -77,7 +87,7 @@ struct Process {
 
 static PROCESS: LazyLock<Process> = LazyLock::new(|| {
     extern "C" fn thread_exits(_: *mut std::ffi::c_void) {
-        crate::jemalloc::thread_exits();
+        HOOKS.get().inspect(|hooks| (hooks.thread_exits)());
         if let Some(seat) = SEAT.take() {
             seat.thread.store(0, Release);
         }

@@ -2,10 +2,10 @@
 
 use super::Cuda;
 use super::api::{CAPTURE_IMPLICIT, cu};
-use super::context::Entered;
 use super::events::CudaEvent;
+use super::guards::Entered;
 use super::known::Known;
-use crate::clearing::Pass;
+use crate::gate::Pass;
 use crate::{Clearing, Event, Keep, MemoryKind, Result, Stream};
 use std::{ptr::null_mut, sync::Arc};
 

@@ -1,12 +1,11 @@
-//! A CUDA context, and how any thread enters it and leaves itself as it was.
+//! A provider's CUDA context, and the one that gives a default stream its meaning.
 
-use super::api::{Api, Handle, created, cu};
+use super::api::{Api, Handle, cu};
+use super::guards::{Entered, Primary};
 use super::known::Known;
 use crate::device::no_such_device;
 use crate::{DriverContext, ProviderKind, ProviderParams, Result, Stream, lock};
 use std::{ptr::null_mut, sync::Arc, sync::Mutex};
-
-const CAPTURE_MODE_RELAXED: u32 = 2;
 
 pub(super) struct Context {
     pub api: &'static Api,
@@ -15,28 +14,6 @@ pub(super) struct Context {
     pub spare_events: Mutex<Vec<usize>>,
     pub known: Arc<Known>,
     native: DriverContext,
-}
-
-/// One reference to a device's primary context.
-pub(super) struct Primary(&'static Api, i32, usize);
-
-impl Primary {
-    pub(super) fn retain(api: &'static Api, device: i32) -> Result<Self> {
-        // SAFETY: `out` is writable.
-        let retain = |out| unsafe { cu!(api, cuDevicePrimaryCtxRetain(out, device)) };
-        Ok(Self(api, device, created("cuDevicePrimaryCtxRetain", retain)?.addr().get()))
-    }
-
-    pub(super) fn handle(&self) -> Handle {
-        self.2 as Handle
-    }
-}
-
-impl Drop for Primary {
-    fn drop(&mut self) {
-        // SAFETY: this value owns one reference. At process exit the driver may refuse, which is harmless.
-        let _ = unsafe { cu!(self.0, cuDevicePrimaryCtxRelease(self.1)) };
-    }
 }
 
 /// The calling thread's context and its device, or zeros.
@@ -110,44 +87,6 @@ impl Drop for Context {
         for event in lock(&self.spare_events).drain(..) {
             // SAFETY: the list owns these events, and the context is still alive.
             let _ = unsafe { cu!(self.api, cuEventDestroy(event as Handle)) };
-        }
-    }
-}
-
-/// While this lives, the context is current, and this thread's calls cannot break a graph capture elsewhere.
-pub(super) struct Entered {
-    api: &'static Api,
-    pushed: bool,
-    capture_mode: u32,
-}
-
-impl Entered {
-    pub(super) fn new(api: &'static Api, context: Handle) -> Result<Self> {
-        let mut entered = Self { api, pushed: false, capture_mode: CAPTURE_MODE_RELAXED };
-        let mut current = null_mut();
-        // SAFETY: the outputs are writable, and callers hold the context alive.
-        unsafe {
-            cu!(api, cuCtxGetCurrent(&mut current))?;
-            if current != context {
-                cu!(api, cuCtxPushCurrent(context))?;
-                entered.pushed = true;
-            }
-            cu!(api, cuThreadExchangeStreamCaptureMode(&mut entered.capture_mode))?;
-        }
-        Ok(entered)
-    }
-}
-
-impl Drop for Entered {
-    fn drop(&mut self) {
-        // SAFETY: each call undoes one that `new` made on this thread.
-        unsafe {
-            if self.capture_mode != CAPTURE_MODE_RELAXED {
-                (self.api.cuThreadExchangeStreamCaptureMode)(&mut self.capture_mode);
-            }
-            if self.pushed {
-                (self.api.cuCtxPopCurrent)(&mut null_mut());
-            }
         }
     }
 }

@@ -1,7 +1,8 @@
 //! CUDA events, in the provider's context or another.
 
 use super::api::{Handle, NOT_READY, created, cu};
-use super::context::{Context, Entered};
+use super::context::Context;
+use super::guards::Entered;
 use super::known::Known;
 use crate::{Event, Result, Stream, lock};
 use std::sync::Arc;

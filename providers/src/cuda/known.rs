@@ -3,8 +3,8 @@
 //! A green context counts as its device's primary one, whose events and waits cover it.
 
 use super::api::{Api, CONTEXT_IS_DESTROYED, Handle, STREAM_NON_BLOCKING, created, cu};
-use super::context::{Entered, Primary};
-use crate::clearing::CaptureGate;
+use super::guards::{Entered, Primary};
+use crate::gate::CaptureGate;
 use crate::{Result, lock};
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex};

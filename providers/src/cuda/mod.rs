@@ -4,6 +4,7 @@ mod api;
 mod clearing;
 mod context;
 mod events;
+mod guards;
 mod known;
 mod nccl;
 mod pages;

@@ -2,7 +2,8 @@
 
 use super::Cuda;
 use super::api::{Api, Handle, IpcMemHandle, created, cu};
-use crate::sharing::{Form, Import, Layout, Pieces, Sharing, mismatch};
+use crate::import::{Import, mismatch};
+use crate::sharing::{Form, Layout, Pieces, Sharing};
 use crate::{Error, ErrorKind, Page, Pages, ProviderKind, ProviderParams, Result, lock};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::ptr::{NonNull, null_mut};

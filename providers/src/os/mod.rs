@@ -9,7 +9,6 @@ use crate::params::Values;
 use crate::sharing::{Mappings, Sharing};
 use crate::sys::{self, HUGE_PAGE};
 use crate::{Access, HugePages, MemoryKind, Pages, Provider, ProviderInfo, Result};
-pub(crate) use numa::MAX_NODES;
 use pages::PageFile;
 pub(crate) use shared::import;
 use std::{os::fd::AsFd, ptr::NonNull, sync::Mutex};

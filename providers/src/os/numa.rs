@@ -1,10 +1,8 @@
 //! Placement of OS memory on NUMA nodes.
 
-use crate::params::Values;
+use crate::params::{MAX_NODES, Values};
 use crate::{Error, ErrorKind, NumaBy, NumaPolicy, Result, sys};
 use std::{path::Path, ptr::NonNull};
-
-pub(crate) const MAX_NODES: u32 = 1024;
 
 pub(super) struct Placement {
     mode: i32,

@@ -1,7 +1,8 @@
 //! Chunks that other processes can map, and the mapping of theirs.
 
 use super::Os;
-use crate::sharing::{Form, Import, Layout, Pieces, Sharing, mismatch};
+use crate::import::{Import, mismatch};
+use crate::sharing::{Form, Layout, Pieces, Sharing};
 use crate::{Error, ErrorKind, Page, Pages, ProviderKind, ProviderParams, Result, sys};
 use std::os::fd::{AsFd, OwnedFd};
 use std::{ptr::NonNull, sync::Arc};
@@ -93,7 +94,9 @@ pub(crate) fn import(page_size: usize, reach: usize, pieces: Pieces<'_>) -> Resu
         unsafe { sys::map_file(addresses.0.add(mapped), piece.size, file.as_fd(), piece.handle) }?;
         mapped += piece.size;
     }
-    let (address, provider) =
-        (addresses.0.as_ptr().expose_provenance(), ProviderParams::new(ProviderKind::Os).shared(true).build()?);
+    let (address, provider) = (
+        addresses.0.as_ptr().expose_provenance(),
+        Arc::new(Os::new(&ProviderParams::new(ProviderKind::Os).shared(true).values)?),
+    );
     if mapped == reach { Ok(Import { address, provider, mapping: Some(Arc::new(addresses)) }) } else { Err(mismatch()) }
 }

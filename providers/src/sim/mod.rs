@@ -9,7 +9,7 @@ mod pages;
 mod streams;
 mod timeline;
 
-use crate::clearing::CaptureGate;
+use crate::gate::CaptureGate;
 use crate::params::Values;
 use crate::{Access, Error, ErrorKind, MemoryKind, Pages, Provider, ProviderInfo, Result, Streams, lock, sys};
 use std::collections::{BTreeMap, HashMap};

@@ -1,29 +1,7 @@
-//! The optional ability to wait for work on streams that nobody has named.
+//! Keeps waits for a whole context apart from the captures that they would spoil.
 
-use crate::{Event, Keep, Result, Stream, lock};
+use crate::lock;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
-
-/// Waits for the work on every stream that can reach a provider's memory. The owner-stream contract needs this.
-///
-/// Such a wait spoils a graph capture that is under way, and then fails. So it keeps clear of those that it is told of.
-///
-/// # Safety
-///
-/// `synchronize` gives `true`, and an event is done, only when all work that was queued before the call is complete.
-pub unsafe trait Clearing: Send + Sync {
-    /// Blocks until that work is complete. Gives `false`, at once, if a capture is in the way.
-    fn synchronize(&self) -> Result<bool>;
-
-    /// Marks the end of that work. Gives `None` if a capture is in the way, or if the driver has no such events.
-    fn record(&self) -> Result<Option<Box<dyn Event>>>;
-
-    /// Puts a capture on `stream` in the way of both calls until the result is dropped, for every provider whose
-    /// memory the stream can reach. It waits for those calls that have begun.
-    ///
-    /// # Safety
-    /// The stream is alive.
-    unsafe fn expect_capture(&self, stream: Stream) -> Result<Keep>;
-}
 
 /// Lets in either captures or clearings, any number at a time.
 #[derive(Default)]

@@ -23,14 +23,14 @@ impl SharedLimit {
     }
 
     #[inline(always)]
-    pub(super) fn charge(&self, bytes: usize) -> bool {
+    pub(crate) fn charge(&self, bytes: usize) -> bool {
         self.kept
             .fetch_update(Relaxed, Relaxed, |kept| kept.checked_add(bytes).filter(|&kept| kept <= self.limit))
             .is_ok()
     }
 
     #[inline(always)]
-    pub(super) fn credit(&self, bytes: usize) {
+    pub(crate) fn credit(&self, bytes: usize) {
         self.kept.fetch_sub(bytes, Relaxed);
     }
 }
