@@ -81,10 +81,10 @@ pub unsafe trait Streams: Send + Sync {
     /// Creates a stream that does not wait for the default one.
     fn create(&self) -> Result<Arc<dyn OwnedStream>>;
 
-    /// A handle for the stream that [`Stream::DEFAULT`] means on the calling thread right now, where that can differ.
+    /// A handle for the stream that one of CUDA's legacy handles, 0 or 1, means on the calling thread right now.
     /// It means the same on any thread, but only to this provider's streams and events.
-    fn default_stream(&self) -> Result<Stream> {
-        Ok(Stream::DEFAULT)
+    fn resolve(&self, legacy: Stream) -> Result<Stream> {
+        Ok(legacy)
     }
 
     /// A number that no other stream has had, even one with the same handle.

@@ -21,8 +21,8 @@ impl<S: Strategy> Shell<S> {
             return self.alloc(size, align);
         };
         // The legacy stream never captures, but a question about it fails while a blocking stream does.
-        let scope = if stream.is_legacy() { None } else { self.scope_of(stream, streams)? };
-        let stream = self.resolve(stream)?;
+        let (handle, stream) = (stream, self.resolve(stream)?);
+        let scope = if stream == handle { self.scope_of(stream, streams)? } else { None };
         match (self.strategy.ordered(), scope) {
             (Some(ordered), scope) => {
                 self.insist(size, scope.is_none(), || ordered.alloc_on(request, stream, scope.as_ref(), Some(client)))

@@ -23,9 +23,7 @@ impl<S: Strategy> Shell<S> {
     fn default_stream(&self, handle: Stream) -> Result<Stream> {
         // A forked child must not call the driver. Its call is about to be refused.
         let streams = self.streams().filter(|_| !self.strategy.source().is_forked());
-        let resolved = streams.map_or(Ok(Stream::DEFAULT), Streams::default_stream)?;
-        // To a provider with only one default stream, the second handle may be some other stream.
-        Ok(if resolved == Stream::DEFAULT { handle } else { resolved })
+        streams.map_or(Ok(handle), |streams| streams.resolve(handle))
     }
 
     fn warn_of_capture(&self) {

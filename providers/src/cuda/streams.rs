@@ -73,7 +73,7 @@ unsafe impl Streams for Cuda {
         Ok(Arc::new(CudaStream::new(&self.context)?))
     }
 
-    fn default_stream(&self) -> Result<Stream> {
+    fn resolve(&self, _legacy: Stream) -> Result<Stream> {
         self.context.current().map(|context| Stream::legacy_of(context as usize))
     }
 

@@ -20,7 +20,7 @@ pub struct Graph {
 fn name(stream: Stream) -> Name {
     match stream {
         Stream::PER_THREAD => (Stream::legacy_of(CONTEXT.get()), sys::thread_id()),
-        _ if stream.is_legacy() => (Stream::legacy_of(CONTEXT.get()), 0),
+        Stream::DEFAULT => (Stream::legacy_of(CONTEXT.get()), 0),
         _ => (stream, 0),
     }
 }
@@ -155,8 +155,8 @@ unsafe impl Streams for Sim {
         Ok(Arc::new(SimStream(self.state.clone(), stream)))
     }
 
-    fn default_stream(&self) -> Result<Stream> {
-        Ok(name(Stream::DEFAULT).0)
+    fn resolve(&self, legacy: Stream) -> Result<Stream> {
+        Ok(name(legacy).0)
     }
 
     unsafe fn identify(&self, stream: Stream) -> Result<u64> {

@@ -99,8 +99,8 @@ unsafe impl Streams for Wrapped {
     unsafe fn keep_with_graph(&self, stream: Stream, keep: Keep) -> Result<()> {
         unsafe { self.its_streams().keep_with_graph(stream, keep) }
     }
-    fn default_stream(&self) -> Result<Stream> {
-        self.its_streams().default_stream()
+    fn resolve(&self, legacy: Stream) -> Result<Stream> {
+        self.its_streams().resolve(legacy)
     }
     fn clearing(&self) -> Option<&dyn Clearing> {
         self.its_streams().clearing()
