@@ -45,7 +45,7 @@ MUTANTS = {
         ("the heap records on no attached stream in a capture", STREAM + "order.rs", "if self.expects_captures() { Ok(()) }", "if false { Ok(()) }"),
         ("the heap leaves an announced stream alone", STREAM + "order.rs", "if self.is_announced_on(stream) {", "if false {"),
         ("the ledger records on no attached stream in a capture", SHELL + "ledger.rs", "token.is_some() || self.captures.are_announced()", "token.is_some()"),
-        ("a full pool clears", SHELL + "pressure.rs", "        self.clear()\n", "Ok(())"),
+        ("a full pool clears", SHELL + "pressure.rs", "        self.clear()\n", "Ok(true)"),
         ("a child's pages are its own", "providers/src/os/pages.rs", "(!self.is_shared()).then", "false.then"),
     ],
     "provider": [

@@ -56,11 +56,10 @@ impl Epochs {
         Epoch(self.present.fetch_add(1, SeqCst))
     }
 
-    /// Clears every free so far, if `wait` says that it has waited for every stream.
-    pub(crate) fn clear(&self, wait: impl FnOnce() -> Result<bool>) -> Result<()> {
+    /// Clears every free so far, if `wait` says that it has waited for every stream. Gives that answer.
+    pub(crate) fn clear(&self, wait: impl FnOnce() -> Result<bool>) -> Result<bool> {
         let Epoch(last) = self.end_present();
-        wait()?.then(|| self.cleared.fetch_max(last, SeqCst));
-        Ok(())
+        Ok(wait()?.then(|| self.cleared.fetch_max(last, SeqCst)).is_some())
     }
 
     /// Learns what the events have cleared, without waiting.

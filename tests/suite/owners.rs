@@ -170,6 +170,20 @@ fn a_pool_that_is_dropped_during_a_capture_leaves_uncleared_memory_mapped() {
 }
 
 #[test]
+fn a_pool_that_is_dropped_under_a_dead_graphs_launch_gives_everything_back() {
+    for params in every_kind() {
+        let (device, a, client) = (provider(ProviderKind::Sim), sim_stream(1), Client::new());
+        let pool = params.build(device.clone()).unwrap();
+        let graph = capture(&pool, a, None, || unsafe { pool.free_owned(alloc(&pool, MIB, a, client)) }.unwrap());
+        leave_one(&pool, MIB, a, client);
+        sim(&pool).launch_graph(a, &graph);
+        drop((graph, pool));
+        let sim = Sim::of(&*device).unwrap();
+        assert_eq!((sim.usage().used_bytes, sim.violations()), (0, vec![]), "{params:?}");
+    }
+}
+
+#[test]
 fn a_block_from_before_a_capture_comes_back_when_it_ends() {
     for (params, is_recorded) in every_kind().flat_map(|params| [(params.clone(), true), (params, false)]) {
         let (pool, a, client) = (on_sim(params.limit(Limit::Bytes(32 * MIB))), sim_stream(1), Client::new());

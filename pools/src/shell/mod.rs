@@ -314,8 +314,10 @@ impl<S: Strategy> Drop for Shell<S> {
         }
         self.report_leaks();
         self.ledger.get_mut().captures.forget_announced();
-        persist(|| self.wait_for_work());
-        if self.strategy.source().held() > 0 && !self.strategy.source().epochs.are_all_cleared() {
+        // The wait may end a graph's last launch, and so stamp its memory. No work can follow that any more.
+        let (source, mut has_waited) = (self.strategy.source(), false);
+        persist(|| self.wait_for_work().map(|is_cleared| has_waited = is_cleared));
+        if !has_waited && source.held() > 0 && !source.epochs.are_all_cleared() {
             log::warn!(
                 "a {:?} keeps its memory: it cannot wait for the work on it, as in a capture",
                 self as &dyn Pool

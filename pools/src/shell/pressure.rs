@@ -9,8 +9,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use umpool_providers::{Error, ErrorKind, OutOfMemory, Result};
 
 impl<S: Strategy> Shell<S> {
-    /// Waits for the device work on every freed block, as far as captures allow.
-    pub(super) fn wait_for_work(&self) -> Result<()> {
+    /// Waits for the device work on every freed block, as far as captures allow. Gives what `clear` does.
+    pub(super) fn wait_for_work(&self) -> Result<bool> {
         self.poll()?;
         let events = self.with_ledger(|ledger| Ok(ledger.events_of_freed_blocks()))?;
         events.iter().try_for_each(|event| event.synchronize())?;
@@ -19,16 +19,16 @@ impl<S: Strategy> Shell<S> {
         self.clear()
     }
 
-    /// Waits for every stream, if a free needs that and no announced capture is in the way.
-    pub(super) fn clear(&self) -> Result<()> {
+    /// Waits for every stream, if a free needs that. Gives `false` if a capture is in the way.
+    pub(super) fn clear(&self) -> Result<bool> {
         let epochs = &self.strategy.source().epochs;
-        let Some(streams) = self.streams().filter(|_| !epochs.are_all_cleared()) else { return Ok(()) };
-        epochs.clear(|| match streams.clearing() {
+        let Some(streams) = self.streams().filter(|_| !epochs.are_all_cleared()) else { return Ok(true) };
+        let is_cleared = epochs.clear(|| match streams.clearing() {
             Some(clearing) => clearing.synchronize(),
             None if self.ledger.lock().captures.are_announced() => Ok(false),
             None => streams.synchronize_all().map(|()| true),
         })?;
-        self.poll()
+        self.poll().map(|()| is_cleared)
     }
 
     #[inline(always)]
@@ -56,7 +56,7 @@ impl<S: Strategy> Shell<S> {
     ) -> Result<usize> {
         let source = self.strategy.source();
         let release = || if size <= source.limit().unwrap_or(usize::MAX) { self.strategy.release(0) } else { Ok(()) };
-        let wait = || if may_wait { self.wait_for_work() } else { Ok(()) };
+        let wait = || if may_wait { self.wait_for_work().map(drop) } else { Ok(()) };
         let handle = || {
             self.run_handlers(size);
             wait().and_then(|()| release())
