@@ -50,14 +50,17 @@ impl Captures {
         wanted.filter_map(|known| Some((known.stream, known.earlier_work.clone()?))).collect()
     }
 
+    fn watch_of(&self, id: u64) -> Option<&Watch> {
+        self.seen.iter().rev().find(|(known, _)| *known == id).map(|(_, watch)| watch)
+    }
+
     pub(super) fn has_seen(&self, id: u64) -> bool {
-        self.seen.iter().rev().any(|(known, _)| *known == id)
+        self.watch_of(id).is_some()
     }
 
     /// The scope for capture `id`, which `stream` is part of. The graph keeps it alive from now on.
     pub(super) fn scope(&mut self, id: u64, stream: Stream, streams: &dyn Streams) -> Result<Scope> {
-        if let Some(token) = self.seen.iter().rev().find(|(known, _)| *known == id).and_then(|(_, scope)| scope.token())
-        {
+        if let Some(token) = self.watch_of(id).and_then(Watch::token) {
             return Ok(Scope(token));
         }
         let mut scope = Scope::new();

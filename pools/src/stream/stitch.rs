@@ -95,13 +95,17 @@ impl Heap {
         runs
     }
 
+    fn free_run_bytes(&self) -> usize {
+        self.free_runs().iter().map(Range::len).sum()
+    }
+
     /// Whether the lane can serve the block with no new pages.
     pub(super) fn has_room(&mut self, lane: LaneId, want: Want) -> bool {
         self.fit.search(lane, want.size, want.align).is_some()
             || want.may_stitch
                 && self.views.capacity > 0
                 && self.list_holes(lane) >= want.size
-                && self.free_runs().iter().map(Range::len).sum::<usize>() >= want.size
+                && self.free_run_bytes() >= want.size
     }
 
     /// Places a block in a view, growing only by what the free pages lack. `None` means that plain growth is better.
@@ -113,7 +117,7 @@ impl Heap {
             Some(id) => id,
             None => {
                 self.list_holes(lane);
-                let free: usize = self.free_runs().iter().map(Range::len).sum();
+                let free = self.free_run_bytes();
                 let plain = self.growth_site(lane, want.size, want.align).map_or(want.size, |(_, missing)| missing);
                 let lacking = want.size.saturating_sub(free);
                 let is_worthwhile =
