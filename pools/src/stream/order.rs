@@ -22,7 +22,7 @@ pub(super) const HOST: LaneId = SLOTS as LaneId;
 const MAX_EVENTS: usize = 4;
 
 /// The work that may still be using some memory: that of `streams`, up to their frees at `time` or before, and
-/// that of every stream up to the end of `epoch`. Only the lanes of clients have holes with an epoch.
+/// that of every stream up to the end of `epoch`. Only an owner-stream free sets an epoch.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Pending {
     streams: u64,

@@ -30,7 +30,7 @@ struct State {
 pub(super) struct Peers {
     api: &'static Api,
     device: i32,
-    /// Held while pages are mapped or unmapped, so that a grant misses none.
+    /// Held while new pages get access, and while pages are unmapped, so that a grant meets exactly the mapped ones.
     state: Mutex<State>,
     pub mappings: Mappings,
 }
