@@ -67,9 +67,11 @@ impl DriverContext {
 pub fn import(form: Form, reach: usize, own_address: Option<usize>, pieces: Pieces<'_>) -> Result<Import> {
     match form {
         // Even a process's own file is mapped again, so that two Rust objects never share an address.
-        Form::File(page_size) => os::import(page_size, reach, pieces),
+        Form::File(page_size) => os::shared::import(page_size, reach, pieces),
         #[cfg(feature = "cuda")]
-        Form::CudaPages(uuid) | Form::CudaChunk(uuid, _) => crate::cuda::import(uuid, form, reach, own_address, pieces),
+        Form::CudaPages(uuid) | Form::CudaChunk(uuid, _) => {
+            crate::cuda::sharing::import(uuid, form, reach, own_address, pieces)
+        }
         #[cfg(not(feature = "cuda"))]
         _ => Err(left_out(ProviderKind::Cuda)),
     }

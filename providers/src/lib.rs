@@ -23,7 +23,8 @@ mod os;
 mod pages;
 mod params;
 mod provider;
-mod ranges;
+#[doc(hidden)]
+pub mod ranges;
 mod region;
 #[doc(hidden)]
 pub mod settings;

@@ -21,6 +21,11 @@ pub unsafe trait Pages: Send + Sync {
     /// Sizes and addresses are multiples of this power of two, which is at least 64 KiB.
     fn granularity(&self) -> usize;
 
+    /// How many more bytes of pages could be created right now, if that is known. It is only a hint.
+    fn available(&self) -> Option<usize> {
+        None
+    }
+
     /// Reserves addresses with nothing behind them.
     fn reserve(&self, size: usize) -> Result<NonNull<u8>>;
 

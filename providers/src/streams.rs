@@ -38,6 +38,13 @@ impl Stream {
         Self(context | !(usize::MAX >> 1))
     }
 
+    /// Whether its meaning depends on a context.
+    #[cfg(feature = "cuda")]
+    #[inline]
+    pub(crate) fn is_default(self) -> bool {
+        self.0 <= Self::PER_THREAD.0 || self.context().is_some()
+    }
+
     /// The context, for a result of `legacy_of`.
     #[cfg(feature = "cuda")]
     pub(crate) fn context(self) -> Option<usize> {
@@ -64,6 +71,15 @@ pub trait Event: Send + Sync {
     /// # Safety
     /// The stream is alive, of the same driver, and not capturing.
     unsafe fn order_before(&self, stream: Stream) -> Result<()>;
+
+    /// Moves this point to the end of the work now queued, which is cheaper than a new event. Waits that are already
+    /// queued keep their meaning. `false`, or an error, leaves the event as it was.
+    ///
+    /// # Safety
+    /// The stream is the one that this event was recorded on, and is alive and not capturing.
+    unsafe fn record_again(&mut self, _stream: Stream) -> Result<bool> {
+        Ok(false)
+    }
 }
 
 /// A stream that is destroyed when dropped.
@@ -92,6 +108,16 @@ pub unsafe trait Streams: Send + Sync {
     /// # Safety
     /// The stream is alive and not capturing.
     unsafe fn identify(&self, stream: Stream) -> Result<u64>;
+
+    /// The stream's id, unless it is capturing or the question fails. It may also give up where that is quicker.
+    ///
+    /// # Safety
+    /// The stream is alive.
+    #[doc(hidden)]
+    unsafe fn identify_if_eager(&self, stream: Stream) -> Option<u64> {
+        // SAFETY: the caller's promise, and the second question comes only if the stream is not capturing.
+        unsafe { matches!(self.capture(stream), Ok(None)).then(|| self.identify(stream).ok())? }
+    }
 
     /// Marks the end of the work now queued on `stream`.
     ///

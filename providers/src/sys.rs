@@ -208,6 +208,18 @@ pub fn total_memory() -> usize {
     unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) as usize * page_size() }
 }
 
+/// How many more bytes of addresses `ulimit -v` allows; `None` if there is no such limit.
+pub fn spare_addresses() -> Option<usize> {
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+    // SAFETY: `limit` is writable.
+    unsafe { libc::getrlimit(libc::RLIMIT_AS, &mut limit) };
+    (limit.rlim_cur != libc::RLIM_INFINITY).then(|| {
+        let sizes = std::fs::read_to_string("/proc/self/statm").unwrap_or_default();
+        let used_pages = sizes.split(' ').next().and_then(|pages| pages.parse().ok()).unwrap_or(0usize);
+        (limit.rlim_cur as usize).saturating_sub(used_pages * page_size())
+    })
+}
+
 /// The number of processors online.
 pub fn processors() -> usize {
     // SAFETY: no pointer is passed.

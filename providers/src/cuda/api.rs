@@ -103,6 +103,7 @@ entry_points! {
     cuCtxGetDevice(*mut i32);
     cuCtxSynchronize();
     cuThreadExchangeStreamCaptureMode(*mut u32);
+    cuMemGetInfo "_v2" (*mut usize, *mut usize);
     cuMemAlloc "_v2" (*mut Handle, usize);
     cuMemAllocManaged(*mut Handle, usize, u32);
     cuMemFree "_v2" (Handle);

@@ -80,6 +80,15 @@ impl Context {
         let entered = Entered::new(self.api, self.of_default(stream)?.unwrap_or(self.handle()))?;
         Ok((if stream.context().is_some() { null_mut() } else { stream.as_raw() }, entered))
     }
+
+    /// The same, for a quick call that needs a context only to give a default stream its meaning.
+    #[inline]
+    pub(super) fn enter_if_default(&self, stream: Stream) -> Result<(Handle, Option<Entered>)> {
+        match stream.is_default() {
+            true => self.enter_for(stream).map(|(handle, entered)| (handle, Some(entered))),
+            false => Ok((stream.as_raw(), None)),
+        }
+    }
 }
 
 impl Drop for Context {

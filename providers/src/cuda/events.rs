@@ -71,6 +71,12 @@ impl Event for CudaEvent {
         }
         Ok(())
     }
+
+    unsafe fn record_again(&mut self, stream: Stream) -> Result<bool> {
+        let (stream, _entered) = self.context.enter_if_default(stream)?;
+        // SAFETY: this value owns the event, and the caller vouches for the stream and so for their context.
+        unsafe { cu!(self.context.api, cuEventRecord(self.handle(), stream)) }.map(|()| true)
+    }
 }
 
 impl Drop for CudaEvent {

@@ -7,9 +7,10 @@ mod events;
 mod guards;
 mod known;
 mod nccl;
+mod owned;
 mod pages;
 mod peers;
-mod sharing;
+pub(crate) mod sharing;
 mod streams;
 
 use crate::{Access, Advice, Device, Error, Location, MemoryKind, OwnedStream, Pages, Provider, ProviderInfo};
@@ -18,7 +19,7 @@ use api::{Api, Handle, created, cu};
 use context::Context;
 pub use context::current_cuda_context;
 use peers::Peers;
-pub(crate) use sharing::import;
+use std::sync::atomic::AtomicU64;
 use std::{ffi::CStr, ptr::NonNull, sync::Arc};
 
 const ATTRIBUTE_MANAGED: u32 = 83;
@@ -49,8 +50,10 @@ pub(crate) struct Cuda {
     host_flags: u32,
     pages: Option<pages::DevicePages>,
     peers: Arc<Peers>,
+    /// The ids of some streams whose contexts are known already.
+    met: [AtomicU64; 64],
     /// Carries fills and copies, so that they wait for no other work.
-    transfers: streams::CudaStream,
+    transfers: owned::CudaStream,
     context: Arc<Context>,
 }
 
@@ -78,7 +81,8 @@ impl Cuda {
             host_flags: values.portable as u32 | (values.mapped as u32) << 1 | (values.write_combined as u32) << 2,
             pages: if memory == MemoryKind::Device { pages::DevicePages::new(&context, &peers)? } else { None },
             peers,
-            transfers: streams::CudaStream::new(&context)?,
+            met: [const { AtomicU64::new(u64::MAX) }; _],
+            transfers: owned::CudaStream::new(&context)?,
             context,
         })
     }

@@ -51,6 +51,12 @@ unsafe impl Pages for DevicePages {
         self.granularity
     }
 
+    fn available(&self) -> Option<usize> {
+        let (mut free, mut total, _entered) = (0, 0, self.context.enter().ok()?);
+        // SAFETY: the outputs are writable.
+        unsafe { cu!(self.context.api, cuMemGetInfo(&mut free, &mut total)) }.ok().map(|()| free)
+    }
+
     fn reserve(&self, size: usize) -> Result<NonNull<u8>> {
         let (api, _entered) = (self.context.api, self.context.enter()?);
         // SAFETY: `out` is writable.

@@ -1,41 +1,17 @@
 //! CUDA streams and graph capture.
 
 use super::Cuda;
-use super::api::{CAPTURE_IMPLICIT, Handle, INVALID_HANDLE, STREAM_NON_BLOCKING, created, cu};
-use super::context::Context;
+use super::api::{CAPTURE_IMPLICIT, Handle, INVALID_HANDLE, created, cu};
 use super::events::{CudaEvent, readiness};
 use super::known::{Known, id_of};
+use super::owned::CudaStream;
 use crate::{Clearing, Error, Event, Keep, OwnedStream, Result, Stream, Streams};
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::{ptr::null_mut, sync::Arc};
 
 const USER_OBJECT_NO_SYNC: u32 = 1;
 /// Sets a legacy stream's id, which is its context's, apart from those that the driver counts up.
 const LEGACY_ID: u64 = 1 << 63;
-
-pub(super) struct CudaStream(Arc<Context>, Stream);
-
-impl CudaStream {
-    pub(super) fn new(context: &Arc<Context>) -> Result<Self> {
-        let _entered = context.enter()?;
-        // SAFETY: `out` is writable.
-        let handle =
-            created("cuStreamCreate", |out| unsafe { cu!(context.api, cuStreamCreate(out, STREAM_NON_BLOCKING)) })?;
-        Ok(Self(context.clone(), Stream::from_raw(handle.as_ptr().cast())))
-    }
-}
-
-impl OwnedStream for CudaStream {
-    fn stream(&self) -> Stream {
-        self.1
-    }
-}
-
-impl Drop for CudaStream {
-    fn drop(&mut self) {
-        // SAFETY: this value owns the stream and holds its context alive.
-        let _ = unsafe { cu!(self.0.api, cuStreamDestroy(self.1.as_raw())) };
-    }
-}
 
 impl Cuda {
     /// The capture's id and graph.
@@ -78,16 +54,36 @@ unsafe impl Streams for Cuda {
     }
 
     unsafe fn identify(&self, stream: Stream) -> Result<u64> {
-        let (api, mut id, (handle, _entered)) = (self.context.api, 0, self.context.enter_for(stream)?);
+        let (api, mut id, (handle, _entered)) = (self.context.api, 0, self.context.enter_if_default(stream)?);
         // SAFETY: `id` is writable, and the caller vouches for the stream.
         unsafe {
-            self.meet(stream)?;
             // Asking for the legacy stream's own id would spoil a capture on a blocking stream.
             if Stream::from_raw(handle).is_legacy() {
-                return id_of(api, self.context.current()?).map(|id| id | LEGACY_ID);
+                id = id_of(api, self.context.current()?)? | LEGACY_ID;
+            } else {
+                cu!(api, cuStreamGetId(handle, &mut id))?;
             }
-            cu!(api, cuStreamGetId(handle, &mut id)).map(|()| id)
+            let met = &self.met[id as usize % self.met.len()];
+            if met.load(Acquire) != id {
+                let _entered = self.context.enter_for(stream)?;
+                self.meet(stream).map(|_| met.store(id, Release))?;
+            }
         }
+        Ok(id)
+    }
+
+    unsafe fn identify_if_eager(&self, stream: Stream) -> Option<u64> {
+        let (api, handle, mut status, mut id) = (self.context.api, stream.as_raw(), 0, 0);
+        // SAFETY: the outputs are writable, the caller vouches for the stream, and only a default one needs a context.
+        let is_known = unsafe {
+            if stream.is_default() {
+                return matches!(self.capture(stream), Ok(None)).then(|| self.identify(stream).ok())?;
+            }
+            cu!(api, cuStreamIsCapturing(handle, &mut status)).is_ok()
+                && status == 0
+                && cu!(api, cuStreamGetId(handle, &mut id)).is_ok()
+        };
+        (is_known && self.met[id as usize % self.met.len()].load(Acquire) == id).then_some(id)
     }
 
     unsafe fn record(&self, stream: Stream) -> Result<Box<dyn Event>> {
@@ -107,8 +103,7 @@ unsafe impl Streams for Cuda {
     }
 
     unsafe fn capture(&self, stream: Stream) -> Result<Option<u64>> {
-        let entered = self.context.of_default(stream)?.map(|_| self.context.enter_for(stream)).transpose()?;
-        let (mut status, handle) = (0, entered.as_ref().map_or(stream.as_raw(), |entered| entered.0));
+        let (mut status, (handle, _entered)) = (0, self.context.enter_if_default(stream)?);
         let explain = |error: Error| match error.native_code() {
             Some(CAPTURE_IMPLICIT) => error.context("the legacy stream is unusable while a blocking stream captures"),
             Some(INVALID_HANDLE) if stream == Stream::PER_THREAD => {

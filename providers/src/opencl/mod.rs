@@ -2,6 +2,7 @@
 
 mod context;
 mod handles;
+mod queues;
 mod streams;
 
 use crate::{
@@ -51,7 +52,7 @@ impl Svm {
             flags: memory::CL_MEM_READ_WRITE | if fine { memory::CL_MEM_SVM_FINE_GRAIN_BUFFER } else { 0 },
             largest_chunk: context::property(device, Device::max_mem_alloc_size)? as usize,
             device: device as usize,
-            queue: Arc::new(streams::create_queue(&context, device)?),
+            queue: Arc::new(queues::create_queue(&context, device)?),
             known_queues: Mutex::default(),
             turn: Mutex::default(),
             context,
@@ -61,7 +62,7 @@ impl Svm {
     /// Queues one command and waits for it.
     fn run(&self, name: &'static str, enqueue: impl FnOnce(cl_command_queue) -> Result<cl_event, i32>) -> Result<()> {
         let _turn = lock(&self.turn);
-        streams::wait(&Owned::new(name, EVENT, || enqueue(self.queue.raw()))?)
+        queues::wait(&Owned::new(name, EVENT, || enqueue(self.queue.raw()))?)
     }
 }
 

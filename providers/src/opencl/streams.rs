@@ -2,7 +2,8 @@
 
 use super::Svm;
 use super::handles::{EVENT, Owned, QUEUE, cl};
-use crate::{DriverContext, Error, Event, OwnedStream, Result, Stream, Streams, lock};
+use super::queues::{create_queue, wait};
+use crate::{Error, Event, OwnedStream, Result, Stream, Streams, lock};
 use opencl3::types::{cl_command_queue, cl_device_id};
 use opencl3::{command_queue as queue, event};
 use std::ptr::null;
@@ -10,17 +11,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 const MAX_KNOWN_QUEUES: usize = 64;
-
-pub(super) fn create_queue(context: &DriverContext, device: cl_device_id) -> Result<Owned> {
-    // SAFETY: the context is alive and the device is one of its own.
-    Owned::new("clCreateCommandQueueWithProperties", QUEUE, || unsafe {
-        queue::create_command_queue_with_properties(context.as_raw(), device, null())
-    })
-}
-
-pub(super) fn wait(event: &Owned) -> Result<()> {
-    cl("clWaitForEvents", || event::wait_for_events(&[event.raw()]))
-}
 
 struct Queue(Owned);
 

@@ -1,16 +1,16 @@
 //! Memory from the OS: private, shared, or in a file.
 
 mod numa;
+mod page_file;
 mod pages;
 mod private;
-mod shared;
+pub(crate) mod shared;
 
 use crate::params::Values;
 use crate::sharing::{Mappings, Sharing};
 use crate::sys::{self, HUGE_PAGE};
 use crate::{Access, HugePages, MemoryKind, Pages, Provider, ProviderInfo, Result};
-use pages::PageFile;
-pub(crate) use shared::import;
+use page_file::PageFile;
 use std::{os::fd::AsFd, ptr::NonNull, sync::Mutex};
 
 pub(crate) struct Os {

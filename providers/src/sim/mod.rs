@@ -15,7 +15,7 @@ use crate::{Access, Error, ErrorKind, MemoryKind, Pages, Provider, ProviderInfo,
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::{any::Any, ops::Range, ptr::NonNull};
-pub use {streams::Graph, timeline::Work};
+pub use timeline::{Graph, Work};
 
 /// The native code of an injected fault that is not a lack of memory.
 pub const FAULT_CODE: i32 = 999;

@@ -10,6 +10,10 @@ unsafe impl Pages for Sim {
         sys::HUGE_PAGE
     }
 
+    fn available(&self) -> Option<usize> {
+        self.info.capacity.map(|capacity| capacity - self.usage().used_bytes)
+    }
+
     fn reserve(&self, size: usize) -> Result<NonNull<u8>> {
         let mut state = self.enter("simReserve")?;
         let at = sys::reserve(size, sys::HUGE_PAGE)?;

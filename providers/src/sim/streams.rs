@@ -2,7 +2,7 @@
 //!
 //! Any handle names a stream, which exists from its first use.
 
-use super::timeline::{Clock, Name, Work};
+use super::timeline::{Clock, Graph, Name, Work};
 use super::{Sim, State};
 use crate::{Clearing, Event, Keep, OwnedStream, Result, Stream, Streams, lock, sys};
 use std::cell::Cell;
@@ -10,11 +10,6 @@ use std::sync::{Arc, Mutex};
 use std::{ptr::NonNull, time::Duration};
 
 thread_local!(static CONTEXT: Cell<usize> = const { Cell::new(0) });
-
-/// A captured graph. Dropping it stands for destroying the graph and all its executables.
-pub struct Graph {
-    kept: Vec<Keep>,
-}
 
 /// The stream that a handle means on the calling thread.
 fn name(stream: Stream) -> Name {
@@ -136,6 +131,12 @@ impl Event for SimEvent {
         state.timeline.wait(stream, &self.1);
         state.usage.waits += 1;
         Ok(())
+    }
+
+    unsafe fn record_again(&mut self, stream: Stream) -> Result<bool> {
+        let mut state = lock(&self.0);
+        self.1 = state.eager("simEventRecord", stream).map(|stream| state.timeline.clock(stream))?;
+        Ok(true)
     }
 }
 

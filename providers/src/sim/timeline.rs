@@ -4,6 +4,11 @@ use crate::{Keep, Stream};
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
+/// A captured graph. Dropping it stands for destroying the graph and all its executables.
+pub struct Graph {
+    pub(super) kept: Vec<Keep>,
+}
+
 /// Stream id to the number of that stream's launches.
 pub(super) type Clock = BTreeMap<u64, u64>;
 /// A handle that means the same on every thread, and the thread if it is a per-thread stream.

@@ -138,6 +138,11 @@ impl Driver {
 }
 
 calls! {
+    fn cuMemGetInfo_v2(driver, free: Out<'_, usize>, total: Out<'_, usize>) {
+        let used = driver.memory.used.get(&driver.contexts.device_of(driver.contexts.current()?)?).copied().unwrap_or(0);
+        put(free, DEVICE_BYTES - used).and_then(|()| put(total, DEVICE_BYTES))
+    }
+
     fn cuMemAlloc_v2(driver, out: Out<'_, usize>, size: usize) {
         driver.alloc(out, size, true)
     }
