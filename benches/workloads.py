@@ -120,6 +120,15 @@ WORKLOADS = {
 }
 
 
+def emptying(run: Round) -> Round:
+    def steps() -> Iterator[Any]:
+        for output in run():
+            torch.cuda.empty_cache()
+            yield output
+
+    return steps
+
+
 def timed(run: Round) -> tuple[list[float], float]:
     """The round's outputs, and its milliseconds a step. Every round has the same shapes."""
     rng.seed(7)
@@ -147,7 +156,7 @@ def measure(name: str, options: argparse.Namespace, turns: int | None) -> None:
         torch.cuda.set_per_process_memory_fraction((options.cap_mib << 20) / total)
     result: dict[str, Any] = {"workload": name, "allocator": torch.cuda.get_allocator_backend()}
     try:
-        run = WORKLOADS[name]()
+        run = emptying(WORKLOADS[name]()) if options.empty_cache else WORKLOADS[name]()
         outputs, times = zip(*take_turns(run, options.rounds, turns), strict=True)
         result["checksum"] = hashlib.sha256(repr(outputs).encode()).hexdigest()[:12]
         result["step_ms"] = [round(step_ms, 3) for step_ms in times]
@@ -166,6 +175,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=4, help="the first is cold")
     parser.add_argument("--deterministic", action="store_true", help="needs CUBLAS_WORKSPACE_CONFIG=:4096:8")
     parser.add_argument("--cap-mib", type=int, help="PyTorch's memory fraction, as a size")
+    parser.add_argument("--empty-cache", action="store_true", help="call empty_cache after every step")
     parser.add_argument("--turns", action="store_true", help="wait for a byte of input after each round")
     options = parser.parse_args()
     turns = os.dup(0) if options.turns else None  # a child's own standard input is closed

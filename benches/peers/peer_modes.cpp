@@ -1,5 +1,9 @@
 // Harder variants of peer_replay.cpp, over the same peers. usage: peer_modes MODE LABEL TRACE.csv...
 //   plain    peer_replay.cpp itself
+//   bare     the same, with no stream attached
+//   slowest  the slowest call of a second pass
+//   pressure ballast fills the device, and a bisection finds the least free memory in which two passes complete
+//   growth   one thread's slowest cached call, while another grows the pool by 8 GiB in 1, 8 or 128 blocks
 //   kernels  a kernel writes each whole block; the time per call includes the device's work
 //   varied   each size of 1 MiB or more is scaled by a new factor from 0.8 to 1.2 on every pass
 //   threads  1, 4 and 16 threads, each on its own stream, replace random blocks of 256 B to 4 MiB among 256
@@ -7,10 +11,12 @@
 #include "peer_replay.cpp"
 #undef main
 
+#include <atomic>
 #include <barrier>
 #include <cmath>
 #include <random>
 #include <thread>
+#include <utility>
 
 using Clock = std::chrono::steady_clock;
 static double ns_since(Clock::time_point began) { return std::chrono::duration<double, std::nano>(Clock::now() - began).count(); }
@@ -60,6 +66,8 @@ template <class AfterAlloc> double whole_pass_ns(Peer& peer, const Trace& trace,
   return ns_since(began);
 }
 
+static std::string name_of(const std::string& path) { return path.substr(path.rfind('/') + 1); }
+
 // No peer gives memory back unasked, so what is held after the last pass is the peak.
 static void replay(const std::string& mode, const char* label, const std::string& path) {
   Trace trace = read_trace(path.c_str());
@@ -72,9 +80,90 @@ static void replay(const std::string& mode, const char* label, const std::string
     times.push_back(mode == "varied" ? whole_pass_ns(peer, now, [](void*, const Op&) {}) : whole_pass_ns(peer, now, launch));
   }
   std::sort(times.begin() + 1, times.end());
-  printf("%-12s %-26s held/live %.3f  cold %5.0f ms  warm %5.0f ns\n", label, path.substr(path.rfind('/') + 1).c_str(),
+  printf("%-12s %-26s held/live %.3f  cold %5.0f ms  warm %5.0f ns\n", label, name_of(path).c_str(),
          double(device_used() - base) / peak_live, times[0] / 1e6, times[times.size() / 2] / trace.ops.size());
   fflush(stdout);
+}
+
+static void slowest(const char* label, const std::string& path) {
+  Trace trace = read_trace(path.c_str());
+  Peer peer;
+  whole_pass_ns(peer, trace, [](void*, const Op&) {});
+  std::vector<void*> blocks(trace.slots);
+  double most = 0;
+  for (auto& op : trace.ops) {
+    auto began = Clock::now();
+    if (op.alloc) blocks[op.slot] = peer.get(op.size, streams[op.stream]);
+    else peer.put(blocks[op.slot], op.size, streams[op.stream]);
+    most = std::max(most, ns_since(began));
+  }
+  cudaDeviceSynchronize();
+  printf("%-12s %-26s slowest call %.2f ms\n", label, name_of(path).c_str(), most / 1e6);
+}
+
+static bool completes(const Trace& trace, size_t room) {
+  size_t free, total;
+  CUdeviceptr ballast;
+  if (cuMemGetInfo(&free, &total) || cuMemAlloc(&ballast, free - room)) exit(6);
+  bool has_failed = false;
+  {
+    Peer peer;
+    std::vector<void*> blocks(trace.slots);
+    // After a failure the pass goes on, with only the frees.
+    for (int pass = 0; pass < 2; pass++)
+      for (auto& op : trace.ops) try {
+        void*& block = blocks[op.slot];
+        if (op.alloc) has_failed = has_failed || !(block = peer.get(op.size, streams[op.stream]));
+        else if (block) peer.put(std::exchange(block, nullptr), op.size, streams[op.stream]);
+      } catch (const std::exception&) {
+        has_failed = true;
+      }
+    cudaDeviceSynchronize();
+  }
+  cuMemFree(ballast);
+  return !has_failed;
+}
+
+static void pressure(const char* label, const std::string& path) {
+  const size_t PAGE = 2 << 20;
+  Trace trace = read_trace(path.c_str());
+  size_t live = trace.peak_live / PAGE, fails = live, step = live / 32;
+  while (!completes(trace, (fails + step) * PAGE)) fails += step, step *= 2;
+  size_t enough = fails + step;
+  while (enough - fails > live / 500) {
+    size_t middle = (fails + enough) / 2;
+    (completes(trace, middle * PAGE) ? enough : fails) = middle;
+  }
+  printf("%-12s %-26s free/live %.3f\n", label, name_of(path).c_str(), double(enough * PAGE) / trace.peak_live);
+}
+
+static void growth(const char* label, unsigned count) {
+  const size_t SIZE = (8ul << 30) / count;
+  Peer peer;
+  std::atomic<int> stage = 0;
+  double most = 0;
+  unsigned calls = 0, slow = 0;
+  std::jthread other([&] {
+    cudaFree(0);
+    for (unsigned step = 0; stage < 2; step++) {
+      size_t size = step % 2 ? 4 << 10 : 4 << 20;
+      auto began = Clock::now();
+      peer.put(peer.get(size, streams[1]), size, streams[1]);
+      double took = ns_since(began);
+      if (step > 1000) most = std::max(most, took), calls += 2, slow += took > 40e3;
+      if (step == 1000) stage = 1;
+    }
+  });
+  while (!stage) {}
+  auto began = Clock::now();
+  std::vector<void*> blocks(count);
+  for (auto& block : blocks) block = peer.get(SIZE, streams[0]);
+  double took = ns_since(began);
+  stage = 2, other.join();
+  for (auto block : blocks) peer.put(block, SIZE, streams[0]);
+  cudaDeviceSynchronize();
+  printf("%-12s %3u blocks in %5.1f ms  the other's calls %7u  slowest pair %6.0f us  pairs over 40 us %u\n", label, count,
+         took / 1e6, calls, most / 1e3, slow);
 }
 
 static void threads(const char* label, unsigned count) {
@@ -110,11 +199,17 @@ static void threads(const char* label, unsigned count) {
 
 int main(int argc, char** argv) {
   std::string mode = argv[1];
-  if (mode == "plain") return plain_main(argc - 1, argv + 1), 0;
+  attaches = mode != "bare";
+  if (mode == "plain" || mode == "bare") return plain_main(argc - 1, argv + 1), 0;
   cudaFree(0);
   for (auto& s : streams) cudaStreamCreateWithFlags(&s, cudaStreamNonBlocking);
   CUmodule module;
   if (cuModuleLoadData(&module, FILL_PTX) || cuModuleGetFunction(&fill, module, "fill")) return 4;
   if (mode == "threads") for (unsigned count : {1, 4, 16}) threads(argv[2], count);
-  else for (int i = 3; i < argc; i++) replay(mode, argv[2], argv[i]);
+  else if (mode == "growth") for (unsigned count : {1, 8, 128}) growth(argv[2], count);
+  else for (int i = 3; i < argc; i++) {
+    if (mode == "slowest") slowest(argv[2], argv[i]);
+    else if (mode == "pressure") pressure(argv[2], argv[i]);
+    else replay(mode, argv[2], argv[i]);
+  }
 }

@@ -1,7 +1,7 @@
 #!/bin/bash
 # Builds peer_replay.cpp for each peer and replays the traces through all of them, on a machine
 # with a GPU, the CUDA 13 toolkit and PyTorch.
-# usage: [UMPOOL=DIR] [MODES='plain kernels varied threads'] [PEERS='umpool async ...'] run_peers.sh WHEELS TRACE.csv.gz...
+# usage: [UMPOOL=DIR] [MODES='plain kernels varied ...'] [PEERS='umpool async ...'] run_peers.sh WHEELS TRACE.csv.gz...
 # WHEELS holds the wheels librmm-cu13, rapids-logger, umf and tcmlib; DIR holds libumpool.so and umpool.h.
 # peer_modes.cpp describes the modes.
 set -u
