@@ -12,22 +12,23 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 WORK = ROOT / "target/mutants"
 STREAM, SHELL, CUDA = "pools/src/stream/", "pools/src/shell/", "providers/src/cuda/"
+DOMAIN = STREAM + "domain/"
 
 # The test binary, then each safeguard's name, its file, its text, and what stands there without it.
 MUTANTS = {
     "order": [
-        ("a client's frees are stamped", STREAM + "heap.rs", "        Pending::until(epoch)\n", "Pending::default()"),
-        ("merged holes keep the later epoch", STREAM + "order.rs", "self.epoch.max(other.epoch)", "self.epoch.min(other.epoch)"),
-        ("clients are told apart", STREAM + "clients.rs", "let key = (client, unsafe", "let key = (Client::CONFIGURED, unsafe"),
-        ("clients are told apart in scopes", STREAM + "scopes.rs", "else { 0 }, client)", "else { 0 }, client.map(|_| Client::CONFIGURED))"),
-        ("an empty slab waits to be cleared", STREAM + "nursery.rs", " || freed_in > self.source.epochs.cleared()", ""),
-        ("the nursery takes no client's holes", STREAM + "nursery.rs", "self.place(want.taker, Want", "self.place(owner, Want"),
-        ("a view is unmapped only once cleared", STREAM + "stitch.rs", "self.is_cleared(work.epoch(), owner)? && ", ""),
-        ("a dead graph's memory waits to be cleared", STREAM + "scopes.rs", "role == Role::ClientScope", "role == Role::Open"),
-        ("an elder is not reused at once", STREAM + "scopes.rs", "self.transfer(lane, elders);", ""),
+        ("a client's frees are stamped", DOMAIN + "blocks.rs", "        Pending { epoch, ..Pending::default() }\n", "Pending::default()"),
+        ("merged holes keep the later epoch", STREAM + "terms.rs", "self.epoch.max(other.epoch)", "self.epoch.min(other.epoch)"),
+        ("clients are told apart", DOMAIN + "callers.rs", "let name = (id, client);", "let name = (id, client.map(|_| Client::CONFIGURED));"),
+        ("clients are told apart in scopes", DOMAIN + "scopes.rs", "else { 0 }, client)", "else { 0 }, client.map(|_| Client::CONFIGURED))"),
+        ("an empty slab waits to be cleared", DOMAIN + "blocks.rs", "epoch: self.fronts[front].freed_in()", "epoch: Default::default()"),
+        ("a client's holes wait to be cleared", DOMAIN + "exchange.rs", "parts.fit[hole].tag.epoch <= cleared && ", ""),
+        ("a view is unmapped only once cleared", DOMAIN + "blocks.rs", "if epoch <= source.epochs.cleared()", "if true"),
+        ("a dead graph's memory waits to be cleared", DOMAIN + "callers.rs", "blocks.parts().fronts[front].role().is_client();", "false;"),
+        ("an elder is not reused at once", DOMAIN + "callers.rs", "fronts[id].retire();", ""),
         ("an elder waits for earlier work", SHELL + "ledger.rs", "(!event.is_done()?).then", "false.then"),
-        ("`wait` waits", STREAM + "clients.rs", "unsafe { event.order_before(want.stream) }?;", ""),
-        ("`when_done` takes only what is cleared", STREAM + "clients.rs", "epoch() <= source.epochs.cleared());", "epoch() <= latest);"),
+        ("`wait` waits", DOMAIN + "exchange.rs", "unsafe { event.order_before(stream) }?;", ""),
+        ("`when_done` takes only what is cleared", DOMAIN + "exchange.rs", "epoch <= source.epochs.cleared());", "epoch <= latest);"),
         ("an event clears only earlier frees", "pools/src/epochs.rs", "let last = self.end_present();", "let last = Epoch(self.present.load(SeqCst));"),
         ("an event clears only once it is done", "pools/src/epochs.rs", " && !event.is_done()?", " && false"),
         ("a wait that is turned away clears nothing", "pools/src/epochs.rs", "wait()?.then(", "(wait()? || true).then("),
@@ -38,12 +39,17 @@ MUTANTS = {
         ("a free of the other contract is parked", SHELL + "owned.rs", "false => ledger.require_clearing(address, None)", "false => ()"),
         ("a free in a bare capture is parked", SHELL + "ledger.rs", "is_stray) = (true, true)", "is_stray) = (false, false)"),
         ("the default stream is the caller's", SHELL + "streams.rs", "if stream.is_legacy() { self.default_stream(stream) }", "if false { self.default_stream(stream) }"),
-        ("by default no context event is recorded", STREAM + "clients.rs", "self.source.reuse == OwnerStreamReuse::WhenFull || self.has_room", "self.has_room"),
+        ("by default no context event is recorded", DOMAIN + "exchange.rs", "parts.source.reuse != OwnerStreamReuse::WhenFull && ", ""),
+        ("a cache that changes hands is covered by the wait", DOMAIN + "exchange.rs", "self.accounts[to.index()].since = parts.order.all_of(to).until;", ""),
+        ("a free on another stream keeps the earlier work", DOMAIN + "mod.rs", "parts.order.is_after(front, earlier);", "true;"),
+        ("only unused holes pass behind an earlier event", DOMAIN + "exchange.rs", ".max(since) <= earlier.until", ".max(since) >= Tick::default()"),
+        ("a view is unmapped only once its work is done", DOMAIN + "blocks.rs", "&& self.order.ask_if_done(work[0])?\n                && self.order.ask_if_done(work[1])?", ""),
+        ("views are cut in every domain", STREAM + "errands.rs", "self.domains.ids().try_for_each(|id| self.cut(", "self.domains.ids().skip(1).try_for_each(|id| self.cut("),
     ],
     "suite": [
-        ("a dead graph's holes are stamped", STREAM + "clients.rs", "lane, tag);\n        self.clients.orphans", "lane, Pending::default());\n        self.clients.orphans"),
-        ("the heap records on no attached stream in a capture", STREAM + "order.rs", "if self.expects_captures() { Ok(()) }", "if false { Ok(()) }"),
-        ("the heap leaves an announced stream alone", STREAM + "order.rs", "if self.is_announced_on(stream) {", "if false {"),
+        ("a dead graph's holes are stamped", DOMAIN + "callers.rs", "zone, |_| tag);", "zone, |_| Pending::default());"),
+        ("a domain records on no attached stream in a capture", DOMAIN + "order.rs", " && !self.expects_captures())?;", ")?;"),
+        ("a domain leaves an announced stream alone", DOMAIN + "callers.rs", "if parts.order.is_announced_on(stream) && ", "if false && "),
         ("the ledger records on no attached stream in a capture", SHELL + "ledger.rs", "token.is_some() || self.captures.are_announced()", "token.is_some()"),
         ("a full pool clears", SHELL + "pressure.rs", "        self.clear()\n", "Ok(true)"),
         ("a child's pages are its own", "providers/src/os/pages.rs", "(!self.is_shared()).then", "false.then"),

@@ -3,17 +3,22 @@
 //! Each region is a chain of nodes in address order. A node is *taken* or is a *hole* in some *lane*. Lanes keep holes
 //! apart that must not be mixed: a search looks in one lane, and only neighbours in the same lane merge.
 
+use crate::ids::{Id, ids};
 use crate::meta::MetaVec;
 use std::ops::{Index, IndexMut};
-use umpool_providers::{Error, ErrorKind, Result};
+use umpool_providers::Result;
 
-pub(crate) type NodeId = u32;
-pub(crate) type LaneId = u16;
+ids! {
+    /// A range of addresses in a [`Fit`].
+    NodeId;
+    /// A set of holes in a [`Fit`].
+    LaneId;
+}
 
 /// A taken node that ends every chain and list, so that links need no test before they are followed.
-pub(crate) const END: NodeId = 0;
-const TAKEN: LaneId = LaneId::MAX;
-const UNUSED: LaneId = LaneId::MAX - 1;
+const END: NodeId = NodeId(0);
+const TAKEN: LaneId = LaneId(u32::MAX);
+const UNUSED: LaneId = LaneId(u32::MAX - 1);
 const CLASSES: usize = 256;
 
 /// What a hole remembers of its past. A split copies it.
@@ -34,8 +39,6 @@ pub(crate) struct Node<T> {
     newer: NodeId,
     older: NodeId,
     lane: LaneId,
-    /// For the caller's use while the node is taken.
-    pub owner: LaneId,
     class: u8,
 }
 
@@ -61,7 +64,9 @@ impl<T> Node<T> {
     }
 }
 
+#[repr(C)]
 struct Lane {
+    bytes: usize,
     /// One bit for each class that has holes.
     filled: [u64; CLASSES / 64],
     newest: [NodeId; CLASSES],
@@ -86,6 +91,18 @@ impl Lane {
         }
         Some((word * 64) as u8 + bits.trailing_zeros() as u8)
     }
+
+    /// The last class up to `class` that has holes.
+    #[inline]
+    fn last_up_to(&self, class: u8) -> Option<u8> {
+        let mut word = class as usize / 64;
+        let mut bits = self.filled[word] & (u64::MAX >> (63 - class % 64));
+        while bits == 0 {
+            word = word.checked_sub(1)?;
+            bits = self.filled[word];
+        }
+        Some((word * 64) as u8 + bits.ilog2() as u8)
+    }
 }
 
 pub(crate) struct Fit<T> {
@@ -100,39 +117,32 @@ impl<T> Index<NodeId> for Fit<T> {
 
     #[inline(always)]
     fn index(&self, id: NodeId) -> &Node<T> {
-        &self.nodes[id as usize]
+        &self.nodes[id.index()]
     }
 }
 
 impl<T> IndexMut<NodeId> for Fit<T> {
     #[inline(always)]
     fn index_mut(&mut self, id: NodeId) -> &mut Node<T> {
-        &mut self.nodes[id as usize]
+        &mut self.nodes[id.index()]
     }
 }
 
 impl<T: Tag> Fit<T> {
-    pub(crate) fn new(lanes: LaneId) -> Result<Self> {
+    pub(crate) fn new() -> Result<Self> {
         let mut fit = Self { nodes: MetaVec::new(), lanes: MetaVec::new(), unused: END, unused_count: 0 };
         fit.nodes.push(Self::taken(0, 0, T::default(), END, END))?;
-        (0..lanes).try_for_each(|_| fit.add_lane().map(drop))?;
         Ok(fit)
     }
 
     pub(crate) fn add_lane(&mut self) -> Result<LaneId> {
-        if self.lanes.len() == UNUSED as usize {
-            return Err(Error::new(
-                ErrorKind::OutOfMemory,
-                "too many streams and graph scopes have memory of their own",
-            ));
-        }
-        self.lanes.push(Lane { filled: [0; _], newest: [END; _] })?;
-        Ok(self.lanes.len() as LaneId - 1)
+        self.lanes.push(Lane { bytes: 0, filled: [0; _], newest: [END; _] })?;
+        Ok(LaneId::at(self.lanes.len() - 1))
     }
 
     #[inline(always)]
     fn taken(address: usize, size: usize, tag: T, below: NodeId, above: NodeId) -> Node<T> {
-        Node { address, size, tag, below, above, newer: END, older: END, lane: TAKEN, owner: 0, class: 0 }
+        Node { address, size, tag, below, above, newer: END, older: END, lane: TAKEN, class: 0 }
     }
 
     /// Whether `take_front` or `add` has the one node that it may need. `take` needs two.
@@ -146,7 +156,7 @@ impl<T: Tag> Fit<T> {
     pub(crate) fn prepare(&mut self, nodes: usize) -> Result<()> {
         while self.unused_count < nodes {
             self.nodes.push(self[END])?;
-            self.discard(self.nodes.len() as NodeId - 1);
+            self.discard(NodeId::at(self.nodes.len() - 1));
         }
         Ok(())
     }
@@ -172,7 +182,8 @@ impl<T: Tag> Fit<T> {
 
     #[inline(always)]
     fn list(&mut self, id: NodeId, lane_id: LaneId, class: u8) {
-        let lane = &mut self.lanes[lane_id as usize];
+        let (size, lane) = (self[id].size, &mut self.lanes[lane_id.index()]);
+        lane.bytes += size;
         let older = std::mem::replace(&mut lane.newest[class as usize], id);
         lane.filled[class as usize / 64] |= 1 << (class % 64);
         self[older].newer = id;
@@ -182,10 +193,11 @@ impl<T: Tag> Fit<T> {
 
     #[inline(always)]
     fn unlist(&mut self, id: NodeId) {
-        let Node { newer, older, lane, class, .. } = self[id];
+        let Node { newer, older, lane, class, size, .. } = self[id];
         self[older].newer = newer;
+        let lane = &mut self.lanes[lane.index()];
+        lane.bytes -= size;
         if newer == END {
-            let lane = &mut self.lanes[lane as usize];
             lane.newest[class as usize] = older;
             lane.filled[class as usize / 64] ^= ((older == END) as u64) << (class % 64);
         } else {
@@ -196,9 +208,11 @@ impl<T: Tag> Fit<T> {
     #[inline(always)]
     fn resize(&mut self, hole: NodeId, address: usize, size: usize) {
         let (node, class) = (&mut self[hole], class_of(size));
+        let (lane, old_size, old_class) = (node.lane, node.size, node.class);
         (node.address, node.size) = (address, size);
-        if node.class != class {
-            let lane = node.lane;
+        let bytes = &mut self.lanes[lane.index()].bytes;
+        *bytes = *bytes + size - old_size;
+        if old_class != class {
             self.unlist(hole);
             self.list(hole, lane, class);
         }
@@ -207,7 +221,7 @@ impl<T: Tag> Fit<T> {
     /// A hole of at least `size`: the newest of its own class if that is large enough, or one of the next class.
     #[inline(always)]
     pub(crate) fn find(&self, lane: LaneId, size: usize) -> Option<NodeId> {
-        let (lane, class) = (&self.lanes[lane as usize], class_of(size));
+        let (lane, class) = (&self.lanes[lane.index()], class_of(size));
         let own = lane.newest[class as usize];
         if self[own].size >= size { Some(own) } else { Some(lane.newest[lane.next_above(class)? as usize]) }
     }
@@ -220,12 +234,23 @@ impl<T: Tag> Fit<T> {
         holes.find_map(|hole| Some((hole, self[hole].place(size, align)?)))
     }
 
-    fn classes(&self, lane: LaneId, size: usize) -> impl Iterator<Item = impl Iterator<Item = NodeId>> {
-        let lane = &self.lanes[lane as usize];
+    fn class(&self, lane: &Lane, class: u8) -> impl Iterator<Item = NodeId> {
         let real = |id| (id != END).then_some(id);
-        std::iter::successors(Some(class_of(size)), |&class| lane.next_above(class)).map(move |class| {
-            std::iter::successors(real(lane.newest[class as usize]), move |&hole| real(self[hole].older))
-        })
+        std::iter::successors(real(lane.newest[class as usize]), move |&hole| real(self[hole].older))
+    }
+
+    fn classes(&self, lane: LaneId, size: usize) -> impl Iterator<Item = impl Iterator<Item = NodeId>> {
+        let lane = &self.lanes[lane.index()];
+        std::iter::successors(Some(class_of(size)), |&class| lane.next_above(class))
+            .map(|class| self.class(lane, class))
+    }
+
+    /// The lane's holes, from its largest class down.
+    #[inline]
+    pub(crate) fn largest_first(&self, lane: LaneId) -> impl Iterator<Item = NodeId> {
+        let lane = &self.lanes[lane.index()];
+        let classes = std::iter::successors(lane.last_up_to(u8::MAX), |class| lane.last_up_to(class.checked_sub(1)?));
+        classes.flat_map(|class| self.class(lane, class))
     }
 
     /// The lane's holes from the class of `size` up.
@@ -233,9 +258,10 @@ impl<T: Tag> Fit<T> {
         self.classes(lane, size).flatten()
     }
 
-    #[inline]
-    pub(crate) fn is_empty(&self, lane: LaneId) -> bool {
-        self.lanes[lane as usize].filled == [0; _]
+    /// The size of all the lane's holes.
+    #[inline(always)]
+    pub(crate) fn bytes(&self, lane: LaneId) -> usize {
+        self.lanes[lane.index()].bytes
     }
 
     pub(crate) fn largest(&self, lane: LaneId) -> usize {
@@ -243,8 +269,8 @@ impl<T: Tag> Fit<T> {
     }
 
     /// Every id, for walks that change the holes as they go. Ids that are not in use are in no lane.
-    pub(crate) fn ids(&self) -> std::ops::Range<NodeId> {
-        1..self.nodes.len() as NodeId
+    pub(crate) fn ids(&self) -> impl Iterator<Item = NodeId> + use<T> {
+        (1..self.nodes.len()).map(NodeId::at)
     }
 
     pub(crate) fn is_taken(&self, id: NodeId) -> bool {
@@ -305,16 +331,25 @@ impl<T: Tag> Fit<T> {
         above
     }
 
-    /// Moves a hole to another lane.
-    pub(crate) fn relane(&mut self, hole: NodeId, lane: LaneId, tag: T) -> NodeId {
-        let id = self.take_front(hole, self[hole].size);
-        self.give(id, lane, tag)
+    /// Adds a region, as one taken node.
+    pub(crate) fn add(&mut self, address: usize, size: usize) -> NodeId {
+        self.insert(Self::taken(address, size, T::default(), END, END))
     }
 
-    /// Adds a region, as one hole.
-    pub(crate) fn add(&mut self, address: usize, size: usize, lane: LaneId, tag: T) -> NodeId {
-        let id = self.insert(Self::taken(address, size, tag, END, END));
-        self.give(id, lane, tag)
+    /// Makes a node of its own of the first `size` bytes of a larger taken one.
+    pub(crate) fn split(&mut self, id: NodeId, size: usize) -> NodeId {
+        let Node { address, size: whole, tag, below, .. } = self[id];
+        (self[id].address, self[id].size) = (address + size, whole - size);
+        self.insert(Self::taken(address, size, tag, below, id))
+    }
+
+    /// Extends a taken node over the taken one below it.
+    pub(crate) fn extend_down(&mut self, id: NodeId) {
+        let lower = self[id].below;
+        let Node { address, size, below, .. } = self[lower];
+        (self[id].address, self[id].size, self[id].below) = (address, self[id].size + size, below);
+        self[below].above = id;
+        self.discard(lower);
     }
 
     /// Removes a region that is one hole.
@@ -325,6 +360,23 @@ impl<T: Tag> Fit<T> {
 
     pub(crate) fn metadata_bytes(&self) -> usize {
         self.nodes.bytes() + self.lanes.bytes()
+    }
+
+    /// Checks every link, class and total.
+    pub(crate) fn validate(&self) {
+        let mut listed = 0;
+        for lane in (0..self.lanes.len()).map(LaneId::at) {
+            let holes = || self.largest_first(lane).map(|hole| &self[hole]);
+            assert!(holes().all(|hole| hole.lane == lane && hole.class == class_of(hole.size)));
+            assert!(holes().all(|hole| self[hole.above].lane != lane), "two holes have not merged");
+            assert_eq!(holes().map(|hole| hole.size).sum::<usize>(), self.bytes(lane));
+            listed += holes().count();
+        }
+        assert_eq!(listed, self.ids().filter(|&id| !matches!(self[id].lane, TAKEN | UNUSED)).count());
+        for id in self.ids().filter(|&id| self[id].lane != UNUSED && self[id].above != END) {
+            let above = &self[self[id].above];
+            assert_eq!((above.below, above.address), (id, self[id].end()));
+        }
     }
 }
 

@@ -4,7 +4,7 @@ use crate::meta::{Mapping, MetaVec};
 use crate::sync::Lock;
 use std::marker::PhantomData;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::atomic::{AtomicPtr, AtomicU32};
+use std::sync::atomic::{AtomicPtr, AtomicU64};
 use umpool_providers::{Error, Result};
 
 /// A leaf covers 4 GiB, and the root 256 TiB.
@@ -16,7 +16,7 @@ const LEAVES: usize = 1 << 16;
 pub(crate) unsafe trait Entry: Sync {}
 
 // SAFETY: zero is a number.
-unsafe impl Entry for AtomicU32 {}
+unsafe impl Entry for AtomicU64 {}
 
 /// One entry for each `1 << SHIFT` bytes. Only the pages that hold written entries become resident.
 pub(crate) struct PageMap<E, const SHIFT: u32> {

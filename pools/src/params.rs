@@ -78,8 +78,8 @@ settings! {
         /// Whether a stream waits, on the device, for a block that another has freed in stream order, instead of
         /// growing the pool. On by default. Turn it off if kernels on different streams wait for each other.
         cross_stream_wait: bool as Plain = true, for Stream;
-        /// Whether streams whose waits keep holding work up are parted into two groups that overlap. The pool may
-        /// then hold about twice the peak live bytes. On by default.
+        /// Whether streams whose waits keep holding work up get caches of their own, and so overlap. The pool may
+        /// then hold up to twice the peak live bytes. On by default.
         overlap_streams: bool as Plain = true, for Stream;
     }
 }

@@ -31,6 +31,7 @@ pub struct Source {
     held: AtomicUsize,
     peak: AtomicUsize,
     calls: AtomicU64,
+    refusals: AtomicU64,
     /// The least alignment that the provider has been seen to miss by chance.
     missed_alignment: AtomicUsize,
 }
@@ -66,6 +67,7 @@ impl Source {
             held: AtomicUsize::new(0),
             peak: AtomicUsize::new(0),
             calls: AtomicU64::new(0),
+            refusals: AtomicU64::new(0),
             missed_alignment: AtomicUsize::new(usize::MAX),
         };
         if values.contract == Contract::OwnerStream {
@@ -124,8 +126,29 @@ impl Source {
         call()
     }
 
-    pub(crate) fn over_limit() -> Error {
+    /// How often the provider has failed to give memory. Requests that the limit stops do not count.
+    pub(crate) fn refusals(&self) -> u64 {
+        self.refusals.load(Relaxed)
+    }
+
+    fn over_limit() -> Error {
         Error::new(ErrorKind::OutOfMemory, "the pool is at its limit")
+    }
+
+    /// Whether an empty pool would have room for this much.
+    pub(crate) fn could_hold(&self, size: usize) -> bool {
+        size <= self.limit.load(Relaxed).min(self.info.capacity.unwrap_or(usize::MAX))
+    }
+
+    /// Refuses a growth that cannot succeed. Asking page by page would take long, and on the OS would not even fail.
+    pub(crate) fn admit(&self, size: usize) -> Result<()> {
+        if size > self.room() {
+            Err(Self::over_limit())
+        } else if !self.could_hold(self.held() + size) {
+            Err(Error::new(ErrorKind::OutOfMemory, "the device is not that large"))
+        } else {
+            Ok(())
+        }
     }
 
     /// Makes a call that gains `size` bytes, if the limit allows.
@@ -133,10 +156,12 @@ impl Source {
         let charge = |held: usize| held.checked_add(size).filter(|&held| held <= self.limit.load(Relaxed));
         let before = self.held.fetch_update(Relaxed, Relaxed, charge).map_err(|_| Self::over_limit())?;
         let gained = self.call(call);
-        match gained {
-            Ok(_) => self.peak.fetch_max(before + size, Relaxed),
-            Err(_) => self.held.fetch_sub(size, Relaxed),
-        };
+        if gained.is_ok() {
+            self.peak.fetch_max(before + size, Relaxed);
+        } else {
+            self.held.fetch_sub(size, Relaxed);
+            self.refusals.fetch_add(1, Relaxed);
+        }
         gained
     }
 

@@ -14,6 +14,7 @@ mod wrapped;
 
 use program::Program;
 use std::sync::Arc;
+use std::time::Duration;
 use umpool::{Limit, OwnerStreamReuse, PoolKind, PoolParams, Provider, ProviderKind, ProviderParams, Value};
 use world::{Counts, Mix, World};
 
@@ -60,15 +61,20 @@ fn faults(world: &World) -> Vec<String> {
 
 /// Plays each mix in each shape, for `UMPOOL_TEST_SEEDS` seeds.
 fn holds_for(params: PoolParams) -> Counts {
+    holds_behind(params, |device| device)
+}
+
+fn holds_behind(params: PoolParams, wrap: fn(Arc<dyn Provider>) -> Arc<dyn Provider>) -> Counts {
     let (seeds, mut counts) =
         (std::env::var("UMPOOL_TEST_SEEDS").map_or(1, |seeds| seeds.parse().unwrap()), Counts::default());
     for seed in 0..seeds {
         for (number, (mix, shape)) in MIXES.into_iter().flat_map(|mix| SHAPES.map(|shape| (mix, shape))).enumerate() {
-            let world = play(&params, |device| device, mix, shape, seed * 100 + number as u64);
+            let world = play(&params, wrap, mix, shape, seed * 100 + number as u64);
             let figure = |name| world.pool.stats().get(name).unwrap_or(0);
             counts += Counts {
                 stitched_blocks: figure("stitched_blocks"),
                 runs_with_groups: (figure("stream_groups") == 2).into(),
+                runs_with_domains: (figure("domains") > 1).into(),
                 ..world.books().counts
             };
             // A graph keeps its scope until its launches are over.
@@ -115,6 +121,17 @@ fn order_holds_under_a_limit() {
 #[test]
 fn order_holds_while_views_are_evicted() {
     assert!(with_each_reuse(stream_pool().max_views(4).page_size(2 * MIB)).all(|counts| counts.stitched_blocks > 20));
+}
+
+#[test]
+fn order_holds_across_domains() {
+    // Threads get domains of their own when they call during each other's growth.
+    let pause = |device| {
+        wrapped::hooked(device, |call, _| _ = (call == "map").then(|| std::thread::sleep(Duration::from_micros(200))))
+    };
+    for limit in [Limit::None, Limit::Bytes(1000 * MIB)] {
+        assert!(holds_behind(stream_pool().limit(limit), pause).runs_with_domains > 2);
+    }
 }
 
 #[test]

@@ -61,6 +61,7 @@ pub struct Counts {
     pub spoilt_captures: u64,
     pub stitched_blocks: u64,
     pub runs_with_groups: u64,
+    pub runs_with_domains: u64,
 }
 
 impl std::ops::AddAssign for Counts {
@@ -71,6 +72,7 @@ impl std::ops::AddAssign for Counts {
         self.spoilt_captures += other.spoilt_captures;
         self.stitched_blocks += other.stitched_blocks;
         self.runs_with_groups += other.runs_with_groups;
+        self.runs_with_domains += other.runs_with_domains;
     }
 }
 
@@ -130,6 +132,11 @@ impl World {
         let (ranges, mut books) = (self.sim().physical(block, size).unwrap_or_default(), self.books());
         if books.live.iter().any(|(_, other)| overlap(other, &ranges)) {
             books.breaches.push(format!("{block:p} overlaps a live block"));
+        }
+        if (1..ranges.len())
+            .any(|next| ranges[..next].iter().any(|a| a.start < ranges[next].end && ranges[next].start < a.end))
+        {
+            books.breaches.push(format!("{block:p} has a byte twice"));
         }
         if books.graphed.iter().any(|(id, other)| Some(*id) != scope && overlap(other, &ranges)) {
             books.breaches.push(format!("{block:p} is memory that a graph uses"));

@@ -4,6 +4,7 @@
 //! asked for, and then fail without it.
 #![allow(clippy::undocumented_unsafe_blocks, reason = "each test owns the blocks and streams that it passes")]
 
+mod bounds;
 mod buffers;
 mod capture;
 mod cli;
@@ -11,6 +12,7 @@ mod config;
 mod conformance;
 mod containers;
 mod disjoint;
+mod domains;
 mod faults;
 #[cfg(feature = "cuda")]
 mod gpu;

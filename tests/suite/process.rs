@@ -1,7 +1,6 @@
 //! Fork, and process exit.
 
 use crate::support::*;
-use std::process::{Command, Output};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use umpool::{ErrorKind, Pool, PoolKind, ProviderKind, Stream};
@@ -108,8 +107,8 @@ fn deny_membarrier() {
 
 #[test]
 fn trims_and_forks_complete_after_a_sandbox_denies_membarrier() {
-    if std::env::var_os("UMPOOL_TEST_CHILD").is_none() {
-        return assert_passes(&alone("process::trims_and_forks_complete_after_a_sandbox_denies_membarrier"));
+    if !is_alone("process::trims_and_forks_complete_after_a_sandbox_denies_membarrier") {
+        return;
     }
     unsafe { libc::alarm(60) };
     let (pools, stop): (Vec<_>, _) = (every_kind().map(on_os).collect(), AtomicBool::new(false));
@@ -129,17 +128,6 @@ fn trims_and_forks_complete_after_a_sandbox_denies_membarrier() {
         stop.store(true, Relaxed);
     });
     assert!(pools.iter().all(|pool| pool.trim(0).is_ok() && pool.stats().held_bytes == 0));
-}
-
-/// Runs one test again, in a process of its own.
-fn alone(test: &str) -> Output {
-    let mut command = Command::new(std::env::current_exe().unwrap());
-    command.args([test, "--exact", "--include-ignored"]).env("UMPOOL_TEST_CHILD", "1").output().unwrap()
-}
-
-#[track_caller]
-fn assert_passes(output: &Output) {
-    assert!(output.status.success() && output.stdout.starts_with(b"\nrunning 1 test"), "{output:?}");
 }
 
 /// In a new process: leaves global pools with live blocks and events, closes half of them late, and exits.

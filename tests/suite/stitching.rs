@@ -10,16 +10,17 @@ fn a_stitched_block_holds_data_and_leaves_its_neighbours_alone() {
     let pool = on_os(stream_pool().page_size(2 * MIB));
     let teeth = comb(&pool, 4, 4 * MIB, ON);
     teeth.iter().for_each(|&tooth| unsafe { tooth.write_bytes(1, 4 * MIB) });
-    let size = 15 * MIB;
-    let (stitched, tail) = (pool.alloc(size, 0).unwrap(), pool.alloc(MIB, 0).unwrap());
+    // The tail is too large for small pages, so it shares the view's last one.
+    let (size, rest) = (16 * MIB - 1200 * KIB, 1200 * KIB);
+    let (stitched, tail) = (pool.alloc(size, 0).unwrap(), pool.alloc(rest, 0).unwrap());
     assert_eq!((figure(&pool, "views"), pool.stats().held_bytes), (1, 32 * MIB));
-    unsafe { (stitched.write_bytes(2, size), tail.write_bytes(3, MIB)) };
+    unsafe { (stitched.write_bytes(2, size), tail.write_bytes(3, rest)) };
     assert_eq!(pool.block_at(stitched.addr().get() + size - 1).unwrap().address, stitched.addr().get());
     assert_eq!(pool.live_blocks().len(), 6);
     let heap_address = offset(teeth[0], 4 * MIB);
     assert!(pool.block_at(heap_address.addr().get()).is_none() && unsafe { pool.free(heap_address) }.is_err());
     for (block, size, byte) in
-        teeth.iter().map(|&tooth| (tooth, 4 * MIB, 1)).chain([(stitched, size, 2), (tail, MIB, 3)])
+        teeth.iter().map(|&tooth| (tooth, 4 * MIB, 1)).chain([(stitched, size, 2), (tail, rest, 3)])
     {
         assert_filled(&pool, block, size, byte);
     }

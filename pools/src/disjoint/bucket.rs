@@ -1,11 +1,12 @@
 //! The slabs of one block size.
 
-use super::PAGE;
 use crate::params::Values;
 use crate::source::Chunk;
 use crate::{Block, BucketStats, SharedLimit};
 use std::hint::select_unpredictable;
 use std::num::NonZeroUsize;
+
+pub(super) const PAGE: usize = 4096;
 
 /// A block's link is one of these while it is out, and otherwise the next free block.
 const LIVE: u32 = u32::MAX;

@@ -10,12 +10,11 @@ use crate::source::{Chunk, Source, persist};
 use crate::strategy::{Request, Strategy, Usage, last_byte};
 use crate::sync::{Lock, platform::thread_number};
 use crate::{Block, BucketStats, PoolKind, SharedLimit, Stats};
-use bucket::Bucket;
+use bucket::{Bucket, PAGE};
 use std::num::NonZeroUsize;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use umpool_providers::{ErrorKind, Result};
 
-const PAGE: usize = 4096;
 /// Once threads collide on a bucket of small blocks, they spread over this many copies of it.
 const COPIES: usize = 16;
 

@@ -11,7 +11,8 @@ const UNITS: usize = 4096;
 
 /// Checks every link, and that holes are exactly the maximal runs of one lane in `model`.
 fn validate(fit: &Fit<u32>, model: &[Option<LaneId>]) {
-    for lane in 0..2 {
+    fit.validate();
+    for lane in [0, 1].map(LaneId) {
         let mut holes: Vec<_> = fit.holes(lane, 0).map(|id| (fit[id].address, fit[id].size)).collect();
         holes.sort();
         let (mut expected, mut at) = (Vec::new(), 0);
@@ -21,23 +22,19 @@ fn validate(fit: &Fit<u32>, model: &[Option<LaneId>]) {
         }
         assert_eq!(holes, expected);
         assert_eq!(fit.largest(lane), expected.iter().map(|hole| hole.1).max().unwrap_or(0));
-        assert!(fit.holes(lane, 0).all(|id| fit[id].class == class_of(fit[id].size)));
-    }
-    for id in fit.ids().filter(|&id| fit[id].lane != UNUSED && fit[id].above != END) {
-        let above = &fit[fit[id].above];
-        assert_eq!((above.below, above.address), (id, fit[id].end()));
     }
 }
 
 #[test]
 fn random_operations_match_a_model() {
     let mut rng = fastrand::Rng::with_seed(1);
-    let (mut fit, mut model, mut taken) = (Fit::<u32>::new(2).unwrap(), vec![Some(0); UNITS], Vec::new());
+    let (mut fit, mut model, mut taken) = (Fit::<u32>::new().unwrap(), vec![Some(LaneId(0)); UNITS], Vec::new());
     fit.prepare(1).unwrap();
-    fit.add(0, UNITS * UNIT, 0, 0);
+    let (lanes, all) = ([(); 2].map(|()| fit.add_lane().unwrap()), fit.add(0, UNITS * UNIT));
+    fit.give(all, lanes[0], 0);
     for _ in 0..5000 {
         fit.prepare(2).unwrap();
-        let (lane, size, align) = (rng.u16(0..2), rng.usize(1..100) * UNIT, UNIT << rng.u32(0..4));
+        let (lane, size, align) = (lanes[rng.usize(..2)], rng.usize(1..100) * UNIT, UNIT << rng.u32(0..4));
         let found = match rng.u32(0..4) {
             0 => fit.find(lane, size).map(|hole| fit.take_front(hole, size)),
             1 => {

@@ -1,9 +1,8 @@
 //! An arena: the slabs and extents of some threads.
 
-use super::Map;
 use super::classes::{CLASSES, block_size};
 use super::extents::Extents;
-use super::slab::{List, Loose, Slab};
+use super::slab::{List, Loose, Map, Slab};
 use crate::source::Chunk;
 use crate::strategy::Usage;
 use std::sync::atomic::Ordering::Relaxed;

@@ -1,16 +1,17 @@
 //! Extents: runs of granules, cut from chunks and merged again when free. Each one in use is a slab or a large block.
 
-use super::Map;
 use super::classes::{CLASSES, GRANULE, LARGE, block_size, blocks_per_slab};
-use super::slab::{FREE, List, Slab};
+use super::slab::{FREE, List, Map, Slab};
 use crate::Block;
-use crate::fit::{Fit, NodeId, Tag};
+use crate::fit::{Fit, LaneId, NodeId, Tag};
 use crate::meta::{Mapping, MetaVec};
 use crate::source::{Chunk, Source, pointer};
 use std::sync::atomic::Ordering::Relaxed;
 use umpool_providers::{ErrorKind, Result, sys::HUGE_PAGE};
 
 const RECORDS_PER_MAPPING: usize = 1 << 20;
+/// How many of the largest holes are searched for a chunk that is too small.
+const SHED_DEPTH: usize = 64;
 
 #[derive(Clone, Copy, Default)]
 struct Idle {
@@ -29,6 +30,7 @@ pub(super) struct Extents {
     /// The index of the arena that they belong to.
     pub arena: usize,
     fit: Fit<Idle>,
+    lane: LaneId,
     chunks: MetaVec<Chunk>,
     chunk_size: usize,
     can_purge: bool,
@@ -42,9 +44,11 @@ pub(super) struct Extents {
 
 impl Extents {
     pub(super) fn new(arena: usize, chunk_size: usize) -> Result<Self> {
+        let mut fit = Fit::new()?;
         Ok(Self {
             arena,
-            fit: Fit::new(1)?,
+            lane: fit.add_lane()?,
+            fit,
             chunks: MetaVec::new(),
             chunk_size: chunk_size.next_multiple_of(GRANULE),
             can_purge: true,
@@ -73,8 +77,9 @@ impl Extents {
 
     /// Makes a slab of `size` bytes from a hole, if one fits.
     pub(super) fn take(&mut self, map: &Map, class: usize, size: usize, align: usize) -> Result<Option<Slab>> {
-        let quick = self.fit.find(0, size).filter(|_| align <= GRANULE).map(|hole| (hole, self.fit[hole].address));
-        let Some((hole, address)) = quick.or_else(|| self.fit.search(0, size, align)) else { return Ok(None) };
+        let quick =
+            self.fit.find(self.lane, size).filter(|_| align <= GRANULE).map(|hole| (hole, self.fit[hole].address));
+        let Some((hole, address)) = quick.or_else(|| self.fit.search(self.lane, size, align)) else { return Ok(None) };
         self.fit.prepare(2)?;
         let slab = self.record(class)?;
         slab.place(address, self.fit.take(hole, address, size));
@@ -93,7 +98,7 @@ impl Extents {
             self.large_bytes -= node.size;
             self.large_blocks -= 1;
         }
-        self.fit.give(slab.node(), 0, Idle { since_ms, is_dirty: true });
+        self.fit.give(slab.node(), self.lane, Idle { since_ms, is_dirty: true });
         self.spare_records[class].push(slab);
     }
 
@@ -107,7 +112,8 @@ impl Extents {
         self.fit.prepare(1)?;
         self.chunks.reserve(1)?;
         map.prepare(chunk.address, chunk.size)?;
-        self.fit.add(chunk.address, chunk.size / GRANULE * GRANULE, 0, Idle { since_ms, is_dirty });
+        let node = self.fit.add(chunk.address, chunk.size / GRANULE * GRANULE);
+        self.fit.give(node, self.lane, Idle { since_ms, is_dirty });
         self.chunks.push(chunk)
     }
 
@@ -118,16 +124,33 @@ impl Extents {
     }
 
     pub(super) fn give_up_chunk(&mut self, size: usize, align: usize) -> Option<Chunk> {
-        let fitting = self.fit.holes(0, size).filter(|&hole| self.fit[hole].place(size, align).is_some());
+        let fitting = self.fit.holes(self.lane, size).filter(|&hole| self.fit[hole].place(size, align).is_some());
         let (hole, index) = fitting.filter_map(|hole| Some((hole, self.whole_chunk(hole)?))).next()?;
         self.fit.remove(hole);
         Some(self.chunks.swap_remove(index))
     }
 
+    /// Returns empty chunks that are smaller than `size`, until `most` bytes are gone. Gives the bytes.
+    pub(super) fn release_small_chunks(&mut self, source: &Source, size: usize, most: usize) -> Result<usize> {
+        let mut released = 0;
+        while released < most {
+            let small = self.fit.largest_first(self.lane).take(SHED_DEPTH).filter(|&hole| self.fit[hole].size < size);
+            let Some((hole, index)) = small.filter_map(|hole| Some((hole, self.whole_chunk(hole)?))).next() else {
+                break;
+            };
+            source.give(&self.chunks[index])?;
+            released += self.chunks.swap_remove(index).size;
+            self.fit.remove(hole);
+        }
+        Ok(released)
+    }
+
     /// While more than `keep` is held, returns whole chunks and then purges holes, if idle since `cutoff_ms` or before.
     pub(super) fn release(&mut self, source: &Source, keep: usize, cutoff_ms: u64) -> Result<()> {
-        let is_due =
-            |fit: &Fit<Idle>, id: NodeId| fit[id].is_in(0) && fit[id].tag.since_ms <= cutoff_ms && source.held() > keep;
+        let lane = self.lane;
+        let is_due = |fit: &Fit<Idle>, id: NodeId| {
+            fit[id].is_in(lane) && fit[id].tag.since_ms <= cutoff_ms && source.held() > keep
+        };
         for id in self.fit.ids() {
             if is_due(&self.fit, id)
                 && let Some(index) = self.whole_chunk(id)
@@ -175,7 +198,7 @@ impl Extents {
     }
 
     pub(super) fn largest_hole(&self) -> usize {
-        self.fit.largest(0)
+        self.fit.largest(self.lane)
     }
 
     pub(super) fn metadata_bytes(&self) -> usize {

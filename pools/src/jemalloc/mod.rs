@@ -11,7 +11,6 @@ mod slab;
 mod threads;
 
 use crate::meta::MetaVec;
-use crate::page_map::PageMap;
 use crate::params::Values;
 use crate::pool::not_live;
 use crate::shell::Shell;
@@ -21,15 +20,13 @@ use crate::sync::{Guard, Lock};
 use crate::{Block, PoolKind, Stats};
 use arena::Arena;
 use cache::{Batch, Cache};
-use classes::{GRANULE, GRANULE_SHIFT, LARGE};
-use slab::{FREE, Granule, LIVE, Loose, MARKED, Slab};
+use classes::{GRANULE, LARGE};
+use slab::{FREE, Granule, LIVE, Loose, MARKED, Map, Slab};
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use threads::Threads;
 use umpool_providers::{Error, ErrorKind, MemoryKind, Result, sys};
-
-type Map = PageMap<Granule, GRANULE_SHIFT>;
 
 #[doc(hidden)]
 #[repr(C)]
@@ -150,11 +147,25 @@ impl Jemalloc {
             let give_up = |other: &Lock<Arena>| other.lock().give_up_chunk(&self.map, size, align);
             let others = self.arenas.iter().enumerate().filter(|(other, _)| *other != index);
             let idle = others.take(self.threads.most_at_once()).find_map(|(_, other)| give_up(other));
+            if idle.is_none() && size > step {
+                self.make_way_for(size)?;
+            }
             let chunk = idle.map_or_else(|| self.source.take_between(size, step, align.max(GRANULE)), Ok)?;
             arena = self.arenas[index].lock();
             let added = arena.extents.add(&self.map, chunk, idle.is_some(), sys::coarse_millis());
             added.inspect_err(|_| persist(|| self.source.give(&chunk)))?;
         }
+    }
+
+    /// A block that keeps growing would leave a trail of empty chunks, each too small for the next. So a chunk of its
+    /// own replaces as many bytes of those.
+    #[cold]
+    fn make_way_for(&self, size: usize) -> Result<()> {
+        let mut rest = size;
+        for arena in self.arenas.iter().take(self.threads.most_at_once().max(1)) {
+            rest = rest.saturating_sub(arena.lock().extents.release_small_chunks(&self.source, size, rest)?);
+        }
+        Ok(())
     }
 
     /// Returns blocks to their slabs, taking each arena's lock once for each run of its blocks.
@@ -215,6 +226,24 @@ impl Jemalloc {
             unsafe { cache.spill(class, cache.batch_size(class), spilled) };
             cache.push(&inside, class, block)
         }
+    }
+}
+
+impl threads::Cached for Jemalloc {
+    fn threads(&self) -> &Threads {
+        &self.threads
+    }
+
+    fn take_back(&self, blocks: &[Loose]) {
+        self.flush(blocks);
+    }
+
+    fn shed(&self, arena: usize) {
+        self.arenas[arena].lock().shed(&self.map, u64::MAX);
+    }
+
+    fn is_forked(&self) -> bool {
+        self.source.is_forked()
     }
 }
 
@@ -299,7 +328,7 @@ impl Strategy for Jemalloc {
     }
 
     fn release(&self, keep: usize) -> Result<()> {
-        self.drain_caches();
+        threads::drain_caches(self);
         self.release_idle(keep, u64::MAX)
     }
 

@@ -4,12 +4,16 @@
 //! Records stay mapped as long as the pool, are reused only within their class, and consist of atomics. So a stale
 //! pointer to one reads nonsense at worst.
 
-use super::classes::{LARGE, block_size, blocks_per_slab};
+use super::classes::{GRANULE_SHIFT, LARGE, block_size, blocks_per_slab};
 use crate::fit::NodeId;
+use crate::ids::Id;
 use crate::page_map::Entry;
+use crate::page_map::PageMap;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicPtr, AtomicU8, AtomicU16, AtomicU32, AtomicU64, AtomicUsize};
+
+pub(super) type Map = PageMap<Granule, GRANULE_SHIFT>;
 
 /// A block's state. One that is in a slab or a cache is `FREE`.
 pub(super) const FREE: u8 = 0;
@@ -149,12 +153,12 @@ impl Slab {
     }
 
     pub(super) fn node(self) -> NodeId {
-        self.node.load(Relaxed)
+        NodeId::at(self.node.load(Relaxed) as usize)
     }
 
     pub(super) fn place(self, base: usize, node: NodeId) {
         self.base.store(base, Relaxed);
-        self.node.store(node, Relaxed);
+        self.node.store(node.index() as u32, Relaxed);
     }
 
     /// Makes the slab of a large block live.

@@ -1,8 +1,8 @@
 //! Which thread has which cache, and what happens to caches under pressure, at thread exit and at a fork.
 
-use super::Jemalloc;
 use super::cache::{Batch, Cache, CacheBox};
 use super::classes::CLASSES;
+use super::slab::Loose;
 use crate::meta::MetaVec;
 use crate::sync::Lock;
 use crate::sync::platform::{HOOKS, Hooks, heavy_fence, thread, thread_hash};
@@ -110,34 +110,45 @@ impl Threads {
     }
 }
 
-impl Jemalloc {
-    /// # Safety
-    /// Neither the cache's owner nor another visitor can touch it meanwhile.
-    unsafe fn drain(&self, cache: &Cache) {
-        for class in 0..CLASSES {
-            let mut batch = Batch::new();
-            // SAFETY: the caller's promise.
-            unsafe { cache.spill(class, usize::MAX, &mut batch) };
-            self.flush(batch.blocks());
-        }
-    }
+/// The pool behind the caches.
+pub(super) trait Cached: Sync + 'static {
+    fn threads(&self) -> &Threads;
 
-    /// Empties every thread's cache, without the help of its owner.
-    pub(super) fn drain_caches(&self) {
-        let caches = self.threads.caches.lock();
-        if caches.iter().filter(|(cache, _)| cache.gate.close()).count() > 0 {
-            heavy_fence();
-        }
-        for (cache, _) in caches.iter() {
-            cache.gate.wait_for_owner();
-            // SAFETY: the gate is closed, the owner has left, and visitors hold the lock that we hold.
-            unsafe { self.drain(cache) };
-            cache.gate.open();
-        }
+    /// Takes blocks back from a cache.
+    fn take_back(&self, blocks: &[Loose]);
+
+    /// Turns the empty slabs of an arena into holes.
+    fn shed(&self, arena: usize);
+
+    fn is_forked(&self) -> bool;
+}
+
+/// # Safety
+/// Neither the cache's owner nor another visitor can touch it meanwhile.
+unsafe fn drain(pool: &dyn Cached, cache: &Cache) {
+    for class in 0..CLASSES {
+        let mut batch = Batch::new();
+        // SAFETY: the caller's promise.
+        unsafe { cache.spill(class, usize::MAX, &mut batch) };
+        pool.take_back(batch.blocks());
     }
 }
 
-struct Open(NonNull<Jemalloc>);
+/// Empties every thread's cache, without the help of its owner.
+pub(super) fn drain_caches(pool: &dyn Cached) {
+    let caches = pool.threads().caches.lock();
+    if caches.iter().filter(|(cache, _)| cache.gate.close()).count() > 0 {
+        heavy_fence();
+    }
+    for (cache, _) in caches.iter() {
+        cache.gate.wait_for_owner();
+        // SAFETY: the gate is closed, the owner has left, and visitors hold the lock that we hold.
+        unsafe { drain(pool, cache) };
+        cache.gate.open();
+    }
+}
+
+struct Open(NonNull<dyn Cached>);
 
 // SAFETY: a pool is `Sync`.
 unsafe impl Send for Open {}
@@ -147,35 +158,35 @@ static POOLS: LazyLock<Lock<MetaVec<Open>>> = LazyLock::new(|| Lock::new(MetaVec
 
 /// # Safety
 /// The pool stays where it is until it calls `delist`.
-pub(super) unsafe fn enlist(pool: &Jemalloc) -> Result<()> {
+pub(super) unsafe fn enlist(pool: &dyn Cached) -> Result<()> {
     let mut pools = POOLS.lock();
     // Under the lock, so that no fork finds this half done.
     HOOKS.get_or_init(|| Hooks { thread_exits, process_forked });
     pools.push(Open(pool.into()))
 }
 
-pub(super) fn delist(pool: &Jemalloc) {
+pub(super) fn delist(pool: &dyn Cached) {
     let mut pools = POOLS.lock();
-    if let Some(index) = pools.iter().position(|open| open.0 == pool.into()) {
+    if let Some(index) = pools.iter().position(|open| std::ptr::addr_eq(open.0.as_ptr(), pool)) {
         pools.swap_remove(index);
     }
 }
 
-fn each_pool(visit: impl Fn(&Jemalloc, &mut [(CacheBox, bool)])) {
+fn each_pool(visit: impl Fn(&dyn Cached, &mut [(CacheBox, bool)])) {
     for open in POOLS.lock().iter() {
         // SAFETY: a pool is not dropped before it has left the list, whose lock we hold.
         let pool = unsafe { open.0.as_ref() };
-        visit(pool, &mut pool.threads.caches.lock());
+        visit(pool, &mut pool.threads().caches.lock());
     }
 }
 
 /// Returns the calling thread's cached blocks. This calls no provider: a driver may be gone by now.
 fn thread_exits() {
     each_pool(|pool, caches| {
-        if let Some((slot, cache)) = pool.threads.probes().find_map(|slot| Some((slot, slot.cache_of(thread())?))) {
+        if let Some((slot, cache)) = pool.threads().probes().find_map(|slot| Some((slot, slot.cache_of(thread())?))) {
             // SAFETY: this thread is the owner, and visitors hold the lock that we hold.
-            unsafe { pool.drain(cache) };
-            pool.arenas[cache.arena.load(Relaxed)].lock().shed(&pool.map, u64::MAX);
+            unsafe { drain(pool, cache) };
+            pool.shed(cache.arena.load(Relaxed));
             Threads::vacate(slot, caches);
         }
     });
@@ -184,8 +195,8 @@ fn thread_exits() {
 /// Takes their caches from the threads that the child lacks, and from all in pools that it cannot use.
 fn process_forked() {
     each_pool(|pool, caches| {
-        let is_stale = |owner| owner != 0 && (owner != thread() || pool.source.is_forked());
-        pool.threads
+        let is_stale = |owner| owner != 0 && (owner != thread() || pool.is_forked());
+        pool.threads()
             .slots
             .iter()
             .filter(|slot| is_stale(slot.thread.load(Relaxed)))

@@ -1,12 +1,23 @@
 //! What a pool does when memory is short: it waits for freed blocks, gives caches back, and runs handlers.
 
 use super::Shell;
+use crate::siblings::{self, Sibling, Supply};
 use crate::source::pointer;
 use crate::strategy::Strategy;
 use std::cell::Cell;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
 use umpool_providers::{Error, ErrorKind, OutOfMemory, Result};
+
+impl<S: Strategy> Sibling for Shell<S> {
+    fn give_way(&self, may_wait: bool) {
+        // What it cannot give back stays, and the asker then fails with its own error.
+        if self.check_caller().is_ok() && self.strategy.source().held() > 0 {
+            let _ = if may_wait { self.wait_for_work().map(drop) } else { self.poll() };
+            let _ = self.strategy.release(0);
+        }
+    }
+}
 
 impl<S: Strategy> Shell<S> {
     /// Waits for the device work on every freed block, as far as captures allow. Gives what `clear` does.
@@ -54,14 +65,20 @@ impl<S: Strategy> Shell<S> {
         may_wait: bool,
         attempt: &dyn Fn() -> Result<usize>,
     ) -> Result<usize> {
-        let source = self.strategy.source();
+        let (source, refusals) = (self.strategy.source(), self.strategy.source().refusals());
         let release = || if size <= source.limit().unwrap_or(usize::MAX) { self.strategy.release(0) } else { Ok(()) };
         let wait = || if may_wait { self.wait_for_work().map(drop) } else { Ok(()) };
+        // Another pool's memory is no help against this one's limit.
+        let ask = |may_wait| {
+            (source.refusals() > refusals).then(|| siblings::ask(Supply::of(&source.provider), self, may_wait));
+            Ok(())
+        };
         let handle = || {
             self.run_handlers(size);
             wait().and_then(|()| release())
         };
-        let steps: [&dyn Fn() -> Result<()>; 4] = [&release, &wait, &release, &handle];
+        let steps: [&dyn Fn() -> Result<()>; 6] =
+            [&release, &|| ask(false), &wait, &release, &|| ask(may_wait), &handle];
         for step in steps {
             if error.kind() != ErrorKind::OutOfMemory {
                 return Err(error);

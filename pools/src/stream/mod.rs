@@ -1,59 +1,95 @@
 //! The `stream` pool: stream-ordered good fit, with page stitching. `docs/stream-pool.md` explains it.
 //!
-//! All state is one [`Heap`] under one lock, which is free of cost to a thread that has it to itself.
+//! Its three tiers are `front`, `domain` and `store`. `terms`, `policy` and `starts` lie below them, and `domains` and
+//! `errands` join them.
 
-mod backing;
-mod clients;
-mod groups;
-mod heap;
-mod lanes;
-mod nursery;
-mod order;
-mod place;
-mod scopes;
-mod slabs;
-mod stalls;
-mod stitch;
-mod views;
+mod domain;
+mod domains;
+mod errands;
+mod front;
+mod policy;
+mod starts;
+mod store;
+mod terms;
 
 use crate::params::Values;
 use crate::pool::not_live;
 use crate::source::Source;
 use crate::strategy::{Ordered, Request, Strategy, Usage};
-use crate::sync::{Guard, Lock};
 use crate::{Block, Client, PoolKind, Scope, Stats};
-use heap::Heap;
-use order::HOST;
+use domain::{Caller, Domain, Figures, Total, Want, streams_of};
+use domains::{Domains, Entered, Route};
+use errands::{Errands, Turns};
+use starts::Starts;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
-use umpool_providers::{Error, MemoryKind, Result, Stream, Streams};
+use store::Store;
+use terms::{DomainId, FrontId, Outlook};
+use umpool_providers::{MemoryKind, Pages, Result, Stream};
 
 #[doc(hidden)]
 pub struct StreamOrdered {
-    heap: Lock<Heap>,
     source: Arc<Source>,
+    starts: Arc<Starts>,
+    is_ordered: bool,
+    domains: Domains,
+    store: Store,
+    total: Arc<Total>,
+    turns: Turns,
 }
 
 impl StreamOrdered {
     pub(crate) fn new(mut source: Source, values: &Values) -> Result<Self> {
-        let fits_a_page = |pages: &&dyn umpool_providers::Pages| pages.granularity() <= source.room();
-        let granularity =
-            source.provider.pages().filter(|_| values.pages).filter(fits_a_page).map(|pages| pages.granularity());
-        if granularity.is_some() {
+        let unit =
+            source.provider.pages().map(Pages::granularity).filter(|&unit| values.pages && unit <= source.room());
+        if unit.is_some() {
             source.end_at_fork();
         }
-        let source = Arc::new(source);
-        Ok(Self { heap: Lock::new(Heap::new(source.clone(), values, granularity)?), source })
+        let (source, starts, total) = (Arc::new(source), Arc::new(Starts::new()?), Arc::<Total>::default());
+        Ok(Self {
+            // The host does not wait in a stream's order, so memory that it can touch is held back by the shell instead.
+            is_ordered: source.info.memory == MemoryKind::Device && source.provider.streams().is_some(),
+            domains: Domains::new(Domain::new(source.clone(), starts.clone(), total.clone(), values, unit)?),
+            store: Store::new(source.clone(), starts.clone(), values, unit),
+            turns: Turns::new(),
+            source,
+            starts,
+            total,
+        })
     }
 
-    /// The heap, if a fast path may use it.
+    /// A domain, if a fast path may use it.
     #[inline(always)]
-    fn quickly(&self) -> Option<Guard<'_, Heap>> {
-        if self.source.is_forked() { None } else { self.heap.lock_unless_mine() }
+    fn quickly(&self, id: DomainId, route: Option<Route>) -> Option<Entered<'_>> {
+        if self.source.is_forked() { None } else { self.domains.enter_quickly(id, route) }
     }
 
-    fn streams(&self) -> Result<&dyn Streams> {
-        self.source.provider.streams().ok_or_else(|| Error::unsupported("this provider has no streams"))
+    #[inline(always)]
+    fn take_for(&self, size: usize, align: usize, stream: Stream, client: Option<Client>) -> Option<NonZeroUsize> {
+        let route = Route::of(stream);
+        self.quickly(self.domains.home(route), Some(route))?.take_on(size, align, stream, client)
+    }
+
+    /// The domain of the block at `address`, if there is such a block, and any otherwise.
+    #[inline(always)]
+    fn id_at(&self, address: usize) -> DomainId {
+        self.starts.get(address).map_or(DomainId::FIRST, |start| start.domain())
+    }
+
+    fn domain_at(&self, address: usize) -> Entered<'_> {
+        self.domains.enter(self.id_at(address), None)
+    }
+
+    #[inline]
+    fn errands(&self) -> Errands<'_> {
+        let Self { domains, store, source, total, turns, .. } = self;
+        Errands { domains, store, source, total, turns }
+    }
+
+    fn figures(&self) -> Figures {
+        let mut sum = Figures { peak_live_bytes: self.total.peak(), ..Figures::default() };
+        self.domains.ids().for_each(|id| self.domains.visit(id).count(&mut sum));
+        Figures { peak_live_bytes: sum.peak_live_bytes.max(sum.live_bytes), ..sum }
     }
 }
 
@@ -66,83 +102,97 @@ impl Strategy for StreamOrdered {
     }
 
     fn is_locked_by_caller(&self) -> bool {
-        self.heap.is_mine()
+        self.domains.is_locked_by_caller() || self.turns.is_locked_by_caller()
     }
 
     #[inline(always)]
     fn take(&self, size: usize, align: usize) -> Option<NonZeroUsize> {
-        self.quickly()?.take(HOST, size, align)
+        self.quickly(DomainId::FIRST, None)?.blocks().take(FrontId::HOST, size, align)
     }
 
     #[inline(always)]
     fn put(&self, address: usize) -> bool {
-        self.quickly().is_some_and(|mut heap| heap.put(HOST, address))
+        self.quickly(DomainId::FIRST, None).is_some_and(|mut domain| domain.blocks().put(FrontId::HOST, address))
     }
 
     #[inline(always)]
     fn take_on(&self, size: usize, align: usize, stream: Stream) -> Option<NonZeroUsize> {
-        let mut heap = self.quickly()?;
-        let slot = heap.quick_slot(stream)?;
-        heap.take(slot, size, align)
+        self.take_for(size, align, stream, None)
     }
 
     #[inline(always)]
     fn put_on(&self, address: usize, stream: Stream) -> bool {
-        self.quickly().is_some_and(|mut heap| heap.quick_slot(stream).is_some_and(|slot| heap.put(slot, address)))
+        // Most blocks are of their stream's domain, and that is known sooner than the block's.
+        let route = Route::of(stream);
+        self.quickly(self.domains.home(route), Some(route)).is_some_and(|mut domain| domain.put_on(address, stream))
     }
 
     #[inline(always)]
     fn take_owned(&self, size: usize, align: usize, stream: Stream, client: Client) -> Option<NonZeroUsize> {
-        let mut heap = self.quickly().filter(|heap| !heap.order.expects_captures())?;
-        let lane = heap.clients.attached_lane(client, stream)?;
-        heap.take(lane, size, align)
+        self.take_for(size, align, stream, Some(client))
     }
 
     #[inline(always)]
     fn put_owned(&self, address: usize) -> bool {
-        self.quickly().is_some_and(|mut heap| heap.put_owned(address))
+        self.quickly(self.id_at(address), None).is_some_and(|mut domain| domain.blocks().put_owned(address))
     }
 
     fn alloc(&self, request: Request) -> Result<usize> {
-        self.heap.lock().alloc(HOST, Stream::DEFAULT, request)
+        self.errands().alloc(None, Want::new(request))
     }
 
     fn free(&self, address: usize) -> Result<()> {
-        self.heap.lock().free(address).ok_or_else(|| not_live(address))
+        self.domain_at(address).blocks().free(address).ok_or_else(|| not_live(address))
     }
 
     fn mark(&self, address: usize, marked: bool) -> Result<usize> {
-        self.heap.lock().mark(address, marked).ok_or_else(|| not_live(address))
+        self.domain_at(address).blocks().mark(address, marked).ok_or_else(|| not_live(address))
     }
 
     fn block_at(&self, address: usize) -> Option<Block> {
-        self.heap.lock().block_at(address)
+        let likely = self.starts.get(address)?.domain();
+        let mut ids = [likely].into_iter().chain(self.domains.ids().filter(|&id| id != likely));
+        ids.find_map(|id| self.domains.visit(id).blocks().block_at(address))
     }
 
     fn blocks(&self) -> Vec<Block> {
-        self.heap.lock().blocks()
+        self.domains.ids().flat_map(|id| self.domains.visit(id).blocks().all()).collect()
     }
 
     fn release(&self, keep: usize) -> Result<()> {
-        self.heap.lock().release(keep)
+        self.errands().release(keep).map(|(released, stranded)| self.store.note_trim(released, stranded))
     }
 
     fn usage(&self) -> Usage {
-        self.heap.lock().usage()
+        let Figures { live_bytes, live_blocks, largest_free_bytes, .. } = self.figures();
+        Usage { live_bytes, live_blocks, largest_free_bytes }
     }
 
     fn describe(&self, stats: &mut Stats) {
-        let figures = self.heap.lock().figures();
-        stats.details.extend(figures);
+        let figures = self.figures();
+        stats.details.extend([
+            ("peak_live_bytes", figures.peak_live_bytes as u64),
+            ("reserved_address_bytes", self.store.reserved_bytes() as u64),
+            ("metadata_bytes", figures.metadata_bytes as u64),
+            ("views", figures.views as u64),
+            ("views_made", figures.views_made),
+            ("stitched_blocks", figures.stitched_blocks),
+            ("cross_stream_waits", figures.waits),
+            ("stream_groups", 1 + figures.overlaps as u64),
+            ("domains", self.domains.ids().len() as u64),
+            ("scope_free_bytes", figures.scope_free_bytes as u64),
+            ("owner_free_bytes", figures.owner_free_bytes as u64),
+        ]);
     }
 
     fn reset_peaks(&self) {
-        self.heap.lock().reset_peak();
+        self.total.reset_peak();
+        self.domains.ids().for_each(|id| self.domains.visit(id).blocks().reset_peak());
     }
 
-    /// The host does not wait in a stream's order, so memory that it can touch is held back by the shell instead.
+    #[inline]
     fn ordered(&self) -> Option<&dyn Ordered> {
-        (self.source.info.memory == MemoryKind::Device && self.source.provider.streams().is_some()).then_some(self)
+        self.is_ordered.then_some(self)
     }
 }
 
@@ -154,65 +204,59 @@ impl Ordered for StreamOrdered {
         scope: Option<&Scope>,
         client: Option<Client>,
     ) -> Result<usize> {
-        let mut heap = self.heap.lock();
-        let owner = match (scope, client) {
-            (Some(scope), _) => heap.open_scope(scope, stream, client)?,
-            (None, Some(client)) => heap.client_lane(client, stream, self.streams()?)?,
-            (None, None) => heap.order.slot_of(stream, self.streams()?)?.unwrap_or(HOST),
-        };
-        heap.alloc(owner, stream, request)
+        self.errands().alloc(Some(Caller { stream, client, scope }), Want::new(request))
     }
 
     fn is_owned(&self, address: usize) -> bool {
-        let heap = self.heap.lock();
-        heap.owner_of(address).is_some_and(|owner| heap.owners[owner as usize].role.is_client())
+        self.domain_at(address).blocks().is_owned(address)
     }
 
     fn is_elder(&self, address: usize, scope: &Scope, stream: Stream) -> bool {
-        let heap = self.heap.lock();
-        heap.elders_owner(scope, stream).is_some_and(|elders| heap.owner_of(address) == Some(elders))
+        self.domain_at(address).is_elder(address, scope, stream)
     }
 
     fn has_pages(&self) -> bool {
-        !self.heap.lock().backing.grows_by_chunks()
+        self.store.granularity().is_some()
     }
 
     fn free_on(&self, address: usize, stream: Stream, scope: Option<&Scope>) -> Result<bool> {
-        let mut heap = self.heap.lock();
-        match scope {
-            Some(scope) => Ok(heap.scope_owner(scope, stream).is_some_and(|owner| heap.put(owner, address))),
-            None => heap.free_on(address, stream, self.streams()?),
-        }
+        let mut domain = self.domains.enter(self.id_at(address), Some(Route::of(stream)));
+        domain.free_on(address, Caller { stream, client: None, scope })
     }
 
     fn attach(&self, stream: Stream) -> Result<()> {
-        self.heap.lock().order.attach(stream, self.streams()?)
+        let mut known = None;
+        self.domains.tell_all(|domain| {
+            if known.is_none() && !domain.is_announced_on(stream) {
+                // SAFETY: the stream is alive, and neither is capturing nor is about to.
+                known = Some(unsafe { streams_of(&*self.source.provider)?.identify(stream) }?);
+            }
+            known.into_iter().for_each(|id| domain.attach(stream, id));
+            Ok(())
+        })
     }
 
     fn detach(&self, stream: Stream) -> Result<()> {
-        let mut heap = self.heap.lock();
-        heap.recent = None;
-        heap.clients.detach(stream);
-        heap.order.detach(stream, self.streams()?)
+        self.domains.tell_all(|domain| domain.detach(stream))
     }
 
     fn begin_capture(&self, stream: Stream, scope: &Scope) -> Result<bool> {
-        let mut heap = self.heap.lock();
-        heap.recent = None;
-        let has_elders = heap.age_scope(scope)?;
-        heap.order.begin_capture(stream).map(|()| has_elders)
+        self.domains.tell_all(|domain| domain.begin_capture(stream)).inspect_err(|_| self.end_capture(stream))?;
+        Ok(self.domains.visit(DomainId::FIRST).age_scope(scope))
     }
 
     fn end_capture(&self, stream: Stream) {
-        self.heap.lock().order.end_capture(stream);
+        let _ = self.domains.tell_all(|domain| {
+            domain.end_capture(stream);
+            Ok(())
+        });
     }
 
     fn wait_for_work(&self) -> Result<()> {
-        let events = {
-            let mut heap = self.heap.lock();
-            heap.close_scopes();
-            heap.order.last_events()?
-        };
-        events.iter().try_for_each(|event| event.synchronize())
+        for id in self.domains.ids() {
+            let events = self.domains.visit(id).last_events()?;
+            events.iter().try_for_each(|event| event.synchronize())?;
+        }
+        Ok(())
     }
 }

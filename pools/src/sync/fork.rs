@@ -1,6 +1,7 @@
 //! Makes `fork` wait for a moment when no other thread holds a lock.
 
-use super::platform::{HOOKS, heavy_fence, seats, thread, wait_until};
+use super::machine::{HOOKS, heavy_fence, seats, thread, wait_until};
+use std::sync::Once;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
@@ -14,8 +15,10 @@ pub(super) fn is_under_way() -> bool {
     forker != 0 && forker != thread()
 }
 
+#[cold]
 pub(super) fn watch() {
-    umpool_providers::fork::at_fork(before, in_parent, in_child);
+    static WATCHING: Once = Once::new();
+    WATCHING.call_once(|| umpool_providers::fork::at_fork(before, in_parent, in_child));
 }
 
 extern "C" fn before() {

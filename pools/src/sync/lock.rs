@@ -15,6 +15,8 @@ struct Streak {
     thread: usize,
     length: u32,
     patience: u32,
+    /// How often it found the lock taken before it got it.
+    tries: u32,
 }
 
 #[repr(C, align(64))]
@@ -46,7 +48,7 @@ impl<T> Lock<T> {
             bias: AtomicPtr::new(ptr::from_ref(nobody()).cast_mut()),
             holder: AtomicUsize::new(0),
             contended: AtomicBool::new(false),
-            streak: UnsafeCell::new(Streak { thread: 0, length: 0, patience: FIRST_PATIENCE }),
+            streak: UnsafeCell::new(Streak { thread: 0, length: 0, patience: FIRST_PATIENCE, tries: 0 }),
             value: UnsafeCell::new(value),
         }
     }
@@ -117,9 +119,12 @@ impl<T> Lock<T> {
         if self.is_mine() {
             return false;
         }
-        let mine = platform::seat();
+        let (mine, mut tries) = (platform::seat(), 0u32);
         if !self.try_acquire(mine) {
-            wait_until(|| self.holder.load(Relaxed) == 0 && self.try_acquire(mine));
+            wait_until(|| {
+                tries = tries.saturating_add(1);
+                self.holder.load(Relaxed) == 0 && self.try_acquire(mine)
+            });
             self.contended.store(true, Relaxed);
         }
         // SAFETY: we are the holder.
@@ -133,7 +138,7 @@ impl<T> Lock<T> {
             streak.patience = (streak.patience * 2).min(MAX_PATIENCE);
         }
         streak.length = if streak.thread == thread { streak.length.saturating_add(1) } else { 1 };
-        streak.thread = thread;
+        (streak.thread, streak.tries) = (thread, tries);
         true
     }
 
@@ -167,6 +172,14 @@ impl<T> Lock<T> {
         if let Some(seat) = mine {
             seat.depth.store(seat.depth.load(Relaxed).saturating_sub(1), Release);
         }
+    }
+}
+
+impl<T> Guard<'_, T> {
+    /// How often the thread found the lock taken, at ever longer gaps, before it got this guard.
+    pub(crate) fn tries(&self) -> u32 {
+        // SAFETY: a guard that is not biased is the holder.
+        if self.biased.is_none() { unsafe { (*self.lock.streak.get()).tries } } else { 0 }
     }
 }
 

@@ -11,6 +11,7 @@
 mod fork;
 mod gate;
 mod lock;
+mod machine;
 pub(crate) mod platform;
 
 pub(crate) use gate::{Gate, Inside};

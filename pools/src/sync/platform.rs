@@ -1,180 +1,21 @@
-//! Threads, fences and waiting, as the real machine has them.
+//! All that locks and gates need of the machine and of `fork`.
 
 use super::fork;
 pub(super) use super::fork::is_under_way as fork_is_under_way;
-use std::cell::Cell;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-pub(super) use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU32, AtomicUsize, fence};
-use std::sync::{LazyLock, OnceLock, atomic::compiler_fence};
-use std::time::{Duration, Instant};
-use umpool_providers::sys::{self, ExitHook};
-
-/// How many times in a row a thread takes a lock before the lock is first biased to it.
-pub(super) const FIRST_PATIENCE: u32 = 32;
-
-/// Stands in for `membarrier` once a sandbox denies it. A store leaves its processor within microseconds, and at the
-/// latest with the next timer interrupt, of which this spans two at the slowest rate that Linux offers.
-const STORES_DRAIN: Duration = Duration::from_millis(20);
-
-/// A number above 0 that no other running thread has.
-///
-/// It is the thread pointer, because in a shared library a thread-local variable costs a function call.
-#[inline(always)]
-pub(crate) fn thread() -> usize {
-    #[cfg(target_arch = "x86_64")]
-    {
-        let pointer: usize;
-        // SAFETY: the ABI keeps the thread pointer at fs:0, and it does not change while a thread runs.
-        unsafe { std::arch::asm!("mov {}, fs:0", out(reg) pointer, options(nostack, pure, nomem, preserves_flags)) };
-        pointer
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    SEAT.with(|seat| std::ptr::from_ref(seat).addr())
-}
-
-/// The calling thread's place among `1 << bits`. The golden ratio spreads evenly spaced pointers almost perfectly.
-#[inline(always)]
-pub(crate) fn thread_hash(bits: u32) -> usize {
-    thread().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (usize::BITS - bits)
-}
-
-/// The number of each thread's seat, by the thread's hash.
-static NUMBERS: [AtomicU8; 4096] = [const { AtomicU8::new(0) }; _];
-
-/// A hint that spreads threads evenly: those that run together mostly have distinct, low numbers.
-#[inline(always)]
-pub(crate) fn thread_number() -> usize {
-    NUMBERS[thread_hash(NUMBERS.len().ilog2())].load(Relaxed).into()
-}
-
-/// What one thread tells others about the locks it holds. Seats are reused and never freed.
-#[repr(align(128))]
-pub(super) struct Seat {
-    /// The thread that sits here, or 0. Only that thread writes the next two fields.
-    pub thread: AtomicUsize,
-    /// The address of the lock that it holds by bias, or 0.
-    pub holding: AtomicUsize,
-    /// How many locks it holds in the ordinary way.
-    pub depth: AtomicU32,
-    next: AtomicPtr<Seat>,
-}
-
-static NOBODY: Seat = Seat {
-    thread: AtomicUsize::new(0),
-    holding: AtomicUsize::new(0),
-    depth: AtomicU32::new(0),
-    next: AtomicPtr::new(std::ptr::null_mut()),
-};
-static SEATS: AtomicPtr<Seat> = AtomicPtr::new(std::ptr::null_mut());
-thread_local!(static SEAT: Cell<Option<&'static Seat>> = const { Cell::new(None) });
-
-/// What the owner of per-thread state must do as threads go.
-pub(crate) struct Hooks {
-    /// Runs on a thread that is ending, while it can still take locks.
-    pub thread_exits: fn(),
-    /// Runs in a child, once its locks work.
-    pub process_forked: fn(),
-}
-
-pub(crate) static HOOKS: OnceLock<Hooks> = OnceLock::new();
-
-struct Process {
-    /// Whether `membarrier` worked at the start, so that some thread may rely on it.
-    was_asymmetric: bool,
-    is_asymmetric: AtomicBool,
-    exit_hook: Option<ExitHook>,
-}
-
-static PROCESS: LazyLock<Process> = LazyLock::new(|| {
-    extern "C" fn thread_exits(_: *mut std::ffi::c_void) {
-        HOOKS.get().inspect(|hooks| (hooks.thread_exits)());
-        if let Some(seat) = SEAT.take() {
-            seat.thread.store(0, Release);
-        }
-    }
-    fork::watch();
-    let was_asymmetric = sys::enable_process_fence();
-    Process { was_asymmetric, is_asymmetric: was_asymmetric.into(), exit_hook: ExitHook::new(thread_exits) }
-});
-
-/// The seat of no thread.
-#[inline(always)]
-pub(super) fn nobody() -> &'static Seat {
-    &NOBODY
-}
-
-pub(super) fn seats() -> impl Iterator<Item = &'static Seat> {
-    // SAFETY: the list holds only seats, which are never freed.
-    let follow = |link: &AtomicPtr<Seat>| unsafe { link.load(Acquire).as_ref() };
-    std::iter::successors(follow(&SEATS), move |seat| follow(&seat.next))
-}
+pub(crate) use super::machine::*;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// The calling thread's seat; `None` if the OS has no memory for one.
 #[inline]
 pub(super) fn seat() -> Option<&'static Seat> {
-    SEAT.get().or_else(claim_seat)
-}
-
-#[cold]
-fn claim_seat() -> Option<&'static Seat> {
-    let vacant = seats().find(|seat| seat.thread.compare_exchange(0, thread(), Acquire, Relaxed).is_ok());
-    let seat = vacant.or_else(|| {
-        let new = sys::map(size_of::<Seat>(), align_of::<Seat>()).ok()?.cast::<Seat>();
-        // SAFETY: the mapping is never freed, and zeros are a valid seat.
-        let seat = unsafe { new.as_ref() };
-        seat.thread.store(thread(), Relaxed);
-        let link = |first| {
-            seat.next.store(first, Relaxed);
-            Some(new.as_ptr())
-        };
-        SEATS.fetch_update(SeqCst, Acquire, link).ok().map(|_| seat)
-    })?;
-    SEAT.set(Some(seat));
-    let older = seats().skip_while(|other| !std::ptr::eq(*other, seat)).skip(1).count();
-    NUMBERS[thread_hash(NUMBERS.len().ilog2())].store(older as u8, Relaxed);
-    // Without the hook, the seat and the thread's caches pass to a later thread with the same thread pointer.
-    PROCESS.exit_hook.map(ExitHook::arm);
-    Some(seat)
+    claimed_seat().or_else(|| {
+        fork::watch();
+        claim_seat()
+    })
 }
 
 /// Whether the calling thread may hold a lock.
 #[inline]
 pub(crate) fn may_hold_a_lock() -> bool {
     seat().is_none_or(|seat| seat.holding.load(Relaxed) != 0 || seat.depth.load(Relaxed) != 0)
-}
-
-/// Whether [`heavy_fence`] is cheap, so that threads should use [`light_fence`].
-#[inline]
-pub(super) fn is_asymmetric() -> bool {
-    PROCESS.is_asymmetric.load(Relaxed)
-}
-
-#[inline(always)]
-pub(super) fn light_fence() {
-    compiler_fence(SeqCst);
-}
-
-pub(crate) fn heavy_fence() {
-    fence(SeqCst);
-    // A child must register again.
-    if PROCESS.was_asymmetric && !(sys::fence_all_threads() || sys::enable_process_fence()) {
-        // From now on, each lock and gate goes over to real fences at its next visit.
-        PROCESS.is_asymmetric.store(false, Relaxed);
-        let started = Instant::now();
-        wait_until(|| started.elapsed() > STORES_DRAIN);
-        fence(SeqCst);
-    }
-}
-
-/// Spins with growing gaps, then yields, then sleeps: a holder may be inside a slow driver call.
-pub(super) fn wait_until(mut done: impl FnMut() -> bool) {
-    let mut round = 0u32;
-    while !done() {
-        match round {
-            0..8 => (0..4 << round).for_each(|_| std::hint::spin_loop()),
-            8..16 => std::thread::yield_now(),
-            _ => std::thread::sleep(Duration::from_micros(50)),
-        }
-        round = round.saturating_add(1);
-    }
 }

@@ -100,3 +100,18 @@ fn the_limit_in_a_capture_is_a_clean_error_and_an_aborted_capture_leaves_nothing
         assert_empties(&pool);
     }
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn chunks_that_a_block_has_outgrown_go_back_without_spoiling_a_capture() {
+    let gpu = gpu();
+    for params in [umpool::PoolParams::new(umpool::PoolKind::Jemalloc), stream_pool().pages(false)] {
+        let (pool, a) = (on_gpu(params), gpu.stream());
+        gpu.begin_capture(a);
+        temporary(&gpu, &pool, a, 4096, 1, 0);
+        (10..20).for_each(|step| unsafe { pool.free(pool.alloc(step * 10 * MIB, 0).unwrap()) }.unwrap());
+        temporary(&gpu, &pool, a, 200 * MIB, 2, 0);
+        gpu.end_capture(a).launch(a);
+        assert!(!gpu.saw_wrong_data() && pool.stats().peak_held_bytes < 600 * MIB, "{:?}", pool.stats());
+    }
+}

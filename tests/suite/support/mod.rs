@@ -5,6 +5,7 @@ pub mod cuda;
 pub mod sweep;
 pub mod wrapped;
 
+use std::process::{Command, Output};
 use std::ptr::NonNull;
 use std::sync::Arc;
 use umpool::sim::Sim;
@@ -96,4 +97,23 @@ pub fn eventually(mut holds: impl FnMut() -> bool) -> bool {
             false
         }
     })
+}
+
+/// Runs one test again, in a process of its own.
+pub fn alone(test: &str) -> Output {
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.args([test, "--exact", "--include-ignored"]).env("UMPOOL_TEST_CHILD", "1").output().unwrap()
+}
+
+#[track_caller]
+pub fn assert_passes(output: &Output) {
+    assert!(output.status.success() && output.stdout.starts_with(b"\nrunning 1 test"), "{output:?}");
+}
+
+/// Whether this is a process of the test's own. If not, the test has now passed in one.
+#[track_caller]
+pub fn is_alone(test: &str) -> bool {
+    let is_child = std::env::var_os("UMPOOL_TEST_CHILD").is_some();
+    (!is_child).then(|| assert_passes(&alone(test)));
+    is_child
 }

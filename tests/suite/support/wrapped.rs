@@ -75,10 +75,10 @@ unsafe impl Pages for Wrapped {
         self.after("destroy", None, unsafe { self.its_pages().destroy(page) })
     }
     unsafe fn map(&self, at: NonNull<u8>, pages: &[Page]) -> Result<()> {
-        unsafe { self.its_pages().map(at, pages) }
+        self.after("map", None, unsafe { self.its_pages().map(at, pages) })
     }
     unsafe fn unmap(&self, at: NonNull<u8>, pages: &[Page]) -> Result<()> {
-        unsafe { self.its_pages().unmap(at, pages) }
+        self.after("unmap", None, unsafe { self.its_pages().unmap(at, pages) })
     }
 }
 
@@ -92,6 +92,9 @@ unsafe impl Streams for Wrapped {
     unsafe fn record(&self, stream: Stream) -> Result<Box<dyn Event>> {
         let event = self.after("record", Some(stream), unsafe { self.its_streams().record(stream) })?;
         Ok(if self.waits { event } else { Box::new(Ignored(event)) })
+    }
+    unsafe fn is_idle(&self, stream: Stream) -> Result<bool> {
+        unsafe { self.its_streams().is_idle(stream) }
     }
     unsafe fn capture(&self, stream: Stream) -> Result<Option<u64>> {
         self.after("capture", Some(stream), unsafe { self.its_streams().capture(stream) })

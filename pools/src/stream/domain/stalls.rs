@@ -1,5 +1,6 @@
 //! Tells waits that hold work up from those that cost nothing, by asking later whether the awaited work is done.
 
+use crate::stream::policy::Streak;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use umpool_providers::{Event, Result};
@@ -9,20 +10,21 @@ pub(super) struct Stalls {
     delay: Option<Duration>,
     /// An event that a stream has waited for, and when only real work could still keep it from being done.
     sample: Option<(Arc<dyn Event>, Instant)>,
-    in_a_row: u32,
+    streak: Streak,
 }
 
 impl Stalls {
     pub(super) fn new(delay: Option<Duration>) -> Self {
-        Self { delay, sample: None, in_a_row: 0 }
+        Self { delay, sample: None, streak: Streak::Calm(0) }
     }
 
-    pub(super) fn in_a_row(&self) -> u32 {
-        self.in_a_row
+    pub(super) fn streak(&self) -> Streak {
+        self.streak
     }
 
-    pub(super) fn forget(&mut self) {
-        *self = Self::new(self.delay);
+    /// A new one with the same delay.
+    pub(super) fn sibling(&self) -> Self {
+        Self::new(self.delay)
     }
 
     /// Notes that a stream is about to wait for `event`.
@@ -34,7 +36,7 @@ impl Stalls {
             Some((_, due)) if now < *due => *due = due.checked_add(delay / 16).unwrap_or(*due),
             sample => {
                 if let Some((earlier, _)) = sample {
-                    self.in_a_row = if earlier.is_done()? { 0 } else { self.in_a_row.saturating_add(1) };
+                    self.streak = self.streak.then(!earlier.is_done()?);
                 }
                 *sample = now.checked_add(delay).map(|due| (event.clone(), due));
             }
