@@ -48,4 +48,4 @@ pub use umpool_providers::{
 };
 
 #[doc(hidden)]
-pub use umpool_pools::concrete;
+pub use umpool_pools::{concrete, inside};

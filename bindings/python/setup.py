@@ -1,9 +1,14 @@
-"""Builds the C library with cargo, and puts it and its header in the package."""
+"""Builds the C library with cargo, and puts it and its header in the package.
+
+UMPOOL_PREBUILD names versions of PyTorch, as `prebuild.py` takes them, whose subclass the package is to bring.
+"""
 
 import json
+import os
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 from setuptools import Distribution, setup
@@ -11,10 +16,13 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_py import build_py
 
 ROOT = Path(__file__).resolve().parents[2]
+PREBUILD = os.environ.get("UMPOOL_PREBUILD", "").split()
 
 
 class BuildWithLibrary(build_py):
     def run(self) -> None:
+        # An earlier build may have left files that no longer belong.
+        shutil.rmtree(Path(self.build_lib, "umpool"), ignore_errors=True)
         super().run()
         command = [
             "cargo",
@@ -31,6 +39,9 @@ class BuildWithLibrary(build_py):
         )
         for file in (library, ROOT / "bindings/c/include/umpool.h", *ROOT.glob("LICENSE-*")):
             shutil.copy(file, Path(self.build_lib, "umpool"))
+        if PREBUILD:
+            script = Path(__file__).with_name("prebuild.py")
+            subprocess.run([sys.executable, "-B", script, "--package", self.build_lib, *PREBUILD], check=True)
 
 
 class WithBinaries(Distribution):
@@ -45,6 +56,7 @@ class ForAnyPython(bdist_wheel):
 
 setup(
     version=re.findall(r'^version = "(.*)"', (ROOT / "Cargo.toml").read_text(), re.MULTILINE)[0],
+    setup_requires=["pip"] if PREBUILD else [],
     distclass=WithBinaries,
     cmdclass={"build_py": BuildWithLibrary, "bdist_wheel": ForAnyPython},
 )

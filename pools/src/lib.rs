@@ -11,6 +11,8 @@ mod disjoint;
 mod epochs;
 mod fit;
 mod ids;
+#[doc(hidden)]
+pub mod inside;
 mod jemalloc;
 mod limit;
 mod meta;

@@ -1,6 +1,7 @@
 //! The `Pool` trait.
 
 use crate::contract::clearing_of;
+use crate::inside::Inside;
 use crate::{Client, Scope, Stats};
 use std::{any::Any, ptr::NonNull, sync::Arc};
 use umpool_providers::{Error, Keep, OutOfMemory, Provider, Result, Stream};
@@ -238,6 +239,12 @@ pub unsafe trait Pool: Any + Send + Sync {
     #[doc(hidden)]
     fn set_lent(&self, _ptr: NonNull<u8>, _lent: bool) -> Result<()> {
         Ok(())
+    }
+
+    /// A built-in pool's inner figures, for the bindings.
+    #[doc(hidden)]
+    fn inside(&self) -> Option<&dyn Inside> {
+        None
     }
 }
 

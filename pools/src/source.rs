@@ -2,8 +2,11 @@
 
 use crate::contract::clearing_of;
 use crate::epochs::Epochs;
+use crate::inside::{Account, Holding};
 use crate::params::Values;
+use crate::sync::Lock;
 use crate::{Contract, OwnerStreamReuse};
+use std::collections::BTreeMap;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -32,6 +35,10 @@ pub struct Source {
     peak: AtomicUsize,
     calls: AtomicU64,
     refusals: AtomicU64,
+    shortages: AtomicU64,
+    /// The size of each chunk, by address. Listing allocates, which the global allocator's pool must not do. So only a
+    /// provider with streams has its chunks listed.
+    chunks: Option<Lock<BTreeMap<usize, usize>>>,
     /// The least alignment that the provider has been seen to miss by chance.
     missed_alignment: AtomicUsize,
 }
@@ -47,6 +54,15 @@ pub(crate) fn persist(mut release: impl FnMut() -> Result<()>) {
     let _ = release().or_else(|_| release());
 }
 
+pub(crate) fn is_short(error: &Error) -> bool {
+    error.kind() == ErrorKind::OutOfMemory
+}
+
+/// Falls back on `then` after running out of memory, and after no other error.
+pub(crate) fn or_if_short<T>(first: Result<T>, then: impl FnOnce(Error) -> Result<T>) -> Result<T> {
+    first.or_else(|error| if is_short(&error) { then(error) } else { Err(error) })
+}
+
 impl Source {
     pub(crate) fn new(provider: Arc<dyn Provider>, values: &Values) -> Result<Self> {
         let (info, limit) = (provider.info().clone(), values.limit.bytes(provider.info())?);
@@ -55,12 +71,13 @@ impl Source {
             return Err(Error::argument("the provider's alignments must be powers of two, the least at most 4096"));
         }
         // Taking any lock sets up the handlers that keep locks out of a fork, which a first use must not race with.
-        drop(crate::sync::Lock::new(()).lock());
+        drop(Lock::new(()).lock());
         let source = Self {
             contract: values.contract,
             reuse: values.owner_stream_reuse,
             epochs: Epochs::new(),
             origin: if info.survives_fork { Origin::ANY } else { Origin::here() },
+            chunks: provider.streams().map(|_| Lock::new(BTreeMap::new())),
             provider,
             info,
             limit: AtomicUsize::new(limit.unwrap_or(usize::MAX)),
@@ -68,6 +85,7 @@ impl Source {
             peak: AtomicUsize::new(0),
             calls: AtomicU64::new(0),
             refusals: AtomicU64::new(0),
+            shortages: AtomicU64::new(0),
             missed_alignment: AtomicUsize::new(usize::MAX),
         };
         if values.contract == Contract::OwnerStream {
@@ -131,6 +149,29 @@ impl Source {
         self.refusals.load(Relaxed)
     }
 
+    pub(crate) fn note_shortage(&self) {
+        self.shortages.fetch_add(1, Relaxed);
+    }
+
+    pub(crate) fn account(&self) -> Account {
+        Account {
+            held_bytes: self.held(),
+            peak_held_bytes: self.peak(),
+            limit_bytes: self.limit.load(Relaxed),
+            provider_calls: self.calls(),
+            shortages: self.shortages.load(Relaxed),
+        }
+    }
+
+    pub(crate) fn chunks(&self) -> Vec<Holding> {
+        let Some(chunks) = &self.chunks else { return Vec::new() };
+        chunks.lock().iter().map(|(&address, &size)| Holding { address, size, is_small: false }).collect()
+    }
+
+    fn list(&self, chunk: &Chunk) {
+        self.chunks.iter().for_each(|chunks| _ = chunks.lock().insert(chunk.padded_address, chunk.padded_size));
+    }
+
     fn over_limit() -> Error {
         Error::new(ErrorKind::OutOfMemory, "the pool is at its limit")
     }
@@ -192,27 +233,27 @@ impl Source {
         let padded_size = (size + padding).next_multiple_of(self.info.granularity);
         let start = self.gain(padded_size, || self.provider.alloc(padded_size, align.min(self.info.max_alignment)))?;
         let padded_address = start.as_ptr().expose_provenance();
-        Ok(Chunk {
-            address: padded_address.next_multiple_of(align),
-            size: padded_size - padding,
-            padded_address,
-            padded_size,
-        })
+        let address = padded_address.next_multiple_of(align);
+        Ok(Chunk { address, size: padded_size - padding, padded_address, padded_size })
+            .inspect(|chunk| self.list(chunk))
     }
 
     /// Takes `wanted` bytes or, if there is no room for that, `needed`.
     pub(crate) fn take_between(&self, needed: usize, wanted: usize, align: usize) -> Result<Chunk> {
         // Halving what is left of a limit keeps room for blocks that no chunk so far can hold.
         let wanted = wanted.min((self.room() / 2) & !0xffff).max(needed);
-        self.take(wanted, align).or_else(|error| match error.kind() {
-            ErrorKind::OutOfMemory if wanted > needed => self.take(needed, align),
-            _ => Err(error),
-        })
+        or_if_short(
+            self.take(wanted, align),
+            |error| if wanted > needed { self.take(needed, align) } else { Err(error) },
+        )
     }
 
     /// Returns a chunk that holds no live block and no pending work. After an error it is still held.
     pub(crate) fn give(&self, chunk: &Chunk) -> Result<()> {
+        // The provider may give this address to another thread as soon as it has it back.
+        self.chunks.iter().for_each(|chunks| _ = chunks.lock().remove(&chunk.padded_address));
         // SAFETY: the pointer and size are those of one `alloc`, and pools return only idle chunks, once.
-        self.lose(chunk.padded_size, || unsafe { self.provider.free(pointer(chunk.padded_address), chunk.padded_size) })
+        let free = || unsafe { self.provider.free(pointer(chunk.padded_address), chunk.padded_size) };
+        self.lose(chunk.padded_size, free).inspect_err(|_| self.list(chunk))
     }
 }

@@ -1,5 +1,6 @@
 //! What differs between pool kinds. `Shell` adds all that they share.
 
+use crate::inside::{Holding, Stranded};
 use crate::limit::MAX_SIZE;
 use crate::source::Source;
 use crate::{Block, Client, PoolKind, Scope, Stats};
@@ -115,6 +116,19 @@ pub trait Strategy: Send + Sync + 'static {
     fn describe(&self, _stats: &mut Stats) {}
 
     fn reset_peaks(&self) {}
+
+    /// This and the next two are as in [`Inside`](crate::inside::Inside).
+    fn holdings(&self) -> Vec<Holding> {
+        self.source().chunks()
+    }
+
+    fn pieces(&self, _address: usize) -> Vec<Block> {
+        Vec::new()
+    }
+
+    fn stranded(&self) -> Option<[Stranded; 2]> {
+        None
+    }
 
     /// Runs in place of `drop` where nothing may be released, as in a forked child.
     fn abandon(&self) {}

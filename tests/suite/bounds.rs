@@ -52,6 +52,23 @@ fn a_growing_array_leaves_no_trail_of_chunks() {
 }
 
 #[test]
+fn an_owners_growing_array_takes_few_chunks_and_gives_none_back() {
+    let pool = on_sim(stream_pool().pages(false).contract(Contract::OwnerStream));
+    (1..=400).for_each(|step| unsafe { pool.free(pool.alloc(step * 2 * MIB, 0).unwrap()) }.unwrap());
+    let stats = pool.stats();
+    assert!(stats.held_bytes == stats.peak_held_bytes && stats.held_bytes <= 3 * 800 * MIB, "{stats:?}");
+}
+
+#[test]
+fn chunks_fit_a_whole_number_of_equal_blocks() {
+    for size in [3 * MIB, 5 * MIB + 512, 9 * MIB, 17 * MIB, 33 * MIB, 1126 * MIB] {
+        let pool = on_sim(stream_pool().pages(false).chunk_size(32 * MIB));
+        (0..1126 * MIB / size).for_each(|_| _ = pool.alloc(size, 0).unwrap());
+        assert!(pool.stats().held_bytes <= 1200 * MIB, "{size}: {:?}", pool.stats());
+    }
+}
+
+#[test]
 fn a_pool_gives_its_cache_back_before_its_sibling_fails() {
     for (one, other) in every_kind().flat_map(|one| every_kind().map(move |other| (one.clone(), other))) {
         let device = ProviderParams::new(ProviderKind::Sim).size(GIB).build().unwrap();

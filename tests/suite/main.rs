@@ -16,6 +16,7 @@ mod domains;
 mod faults;
 #[cfg(feature = "cuda")]
 mod gpu;
+mod inside;
 mod ipc;
 mod jemalloc;
 #[cfg(feature = "opencl")]

@@ -162,8 +162,8 @@ int umpool_on_out_of_memory(umpool_pool *, void (*handler)(size_t requested_byte
  * out_of_memory_errors, limit_bytes (UINT64_MAX for none), and the figures of the pool's kind. */
 int umpool_stat(umpool_pool *, const char *name, uint64_t *out);
 int umpool_reset_peaks(umpool_pool *);
-/* Every pool's statistics. A NULL set means the devices' pools, named device0, device1 and so on.
- * The text is valid until the calling thread's next call of either function. */
+/* Every pool's statistics. A NULL set means the devices' pools, named device0, device1 and so on, and
+ * the Python package's pool named pinned. The text is valid until the calling thread's next call of either function. */
 const char *umpool_stats_json(umpool_set *);
 const char *umpool_stats_prometheus(umpool_set *);
 

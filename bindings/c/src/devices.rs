@@ -1,4 +1,4 @@
-//! The process's own pool for each device, which every framework in it shares.
+//! The process's own pool for each device, and that for pinned memory, which every framework in it shares.
 
 use crate::errors::{required, status, string};
 use crate::sets::{Handle, Out, start_logging};
@@ -8,16 +8,19 @@ use std::ffi::{c_char, c_int};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 const DEFAULT_CONFIG: &str = "providers.gpu.kind = 'cuda'\n[pools.main]";
+/// The contract keeps it from giving chunks back unasked, which would wait for the device.
+const PINNED_CONFIG: &str = "providers.ram = { kind = 'cuda', memory = 'host' }\npools.main = { kind = 'stream', contract = 'owner_stream', chunk_size = '32MiB' }";
 
 struct Devices {
     /// The config, and the name of the pool in it.
     recipe: Option<(Config, String)>,
     /// These are never closed: frameworks free blocks until the very end of the process.
     pools: BTreeMap<u32, &'static Handle>,
+    pinned: Option<&'static Handle>,
 }
 
 fn devices() -> MutexGuard<'static, Devices> {
-    static DEVICES: Mutex<Devices> = Mutex::new(Devices { recipe: None, pools: BTreeMap::new() });
+    static DEVICES: Mutex<Devices> = Mutex::new(Devices { recipe: None, pools: BTreeMap::new(), pinned: None });
     DEVICES.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -37,12 +40,24 @@ fn recipe(path: Option<String>, name: Option<String>) -> Result<(Config, String)
 }
 
 pub fn handles<'a>() -> Vec<&'a Handle> {
-    devices().pools.values().copied().collect()
+    let devices = devices();
+    devices.pools.values().copied().chain(devices.pinned).collect()
 }
 
-/// The pools that are open, named for their devices.
 pub fn open_pools() -> PoolSet {
-    devices().pools.iter().map(|(device, handle)| (format!("device{device}"), handle.pool.clone())).collect()
+    handles().into_iter().map(|handle| (handle.name(), handle.pool.clone())).collect()
+}
+
+fn open(config: Config, name: &str, device: u32, known_as: &str) -> Result<&'static Handle> {
+    start_logging();
+    Ok(Box::leak(Box::new(Handle::new(known_as, &config.with_device(device).open_pool(name)?))))
+}
+
+/// The first call makes it, in the context of `device`. Every device can use its memory.
+pub fn pinned_pool(device: u32) -> Result<&'static Handle> {
+    let mut devices = devices();
+    let handle = devices.pinned.map_or_else(|| open(Config::parse(PINNED_CONFIG)?, "main", device, "pinned"), Ok)?;
+    Ok(devices.pinned.insert(handle))
 }
 
 #[unsafe(no_mangle)]
@@ -50,7 +65,7 @@ pub unsafe extern "C" fn umpool_configure_devices(path: *const c_char, name: *co
     // SAFETY: the caller passes C strings or nulls.
     let [path, name] = [path, name].map(|text| unsafe { string(text) }.ok().map(|text| text.to_string_lossy().into()));
     status(|| match &mut *devices() {
-        Devices { recipe: chosen, pools } if pools.is_empty() => recipe(path, name).map(|new| *chosen = Some(new)),
+        Devices { recipe: chosen, pools, .. } if pools.is_empty() => recipe(path, name).map(|new| *chosen = Some(new)),
         _ => Err(Error::new(ErrorKind::InvalidArgument, "it is too late to choose a config: a device's pool is open")),
     })
 }
@@ -60,10 +75,8 @@ pub extern "C" fn umpool_device_pool(device: u32, out: Out<'_, *const Handle>) -
     status(|| {
         let (out, mut devices) = (required(out)?.write(std::ptr::null()), devices());
         if !devices.pools.contains_key(&device) {
-            start_logging();
             let (config, name) = devices.recipe.clone().map_or_else(|| recipe(None, None), Ok)?;
-            let handle = Handle::new(&format!("device{device}"), &config.with_device(device).open_pool(&name)?);
-            devices.pools.insert(device, Box::leak(Box::new(handle)));
+            devices.pools.insert(device, open(config, &name, device, &format!("device{device}"))?);
         }
         *out = devices.pools[&device];
         Ok(())

@@ -5,6 +5,7 @@ mod blocks;
 mod devices;
 mod errors;
 mod lookup;
+mod private;
 mod sets;
 mod sharing;
 mod stats;

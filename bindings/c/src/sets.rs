@@ -30,6 +30,10 @@ impl Handle {
             memory: c_string(format!("{} {}", pool.provider().info().kind, pool.provider().info().memory)),
         }
     }
+
+    pub fn name(&self) -> String {
+        self.name.to_string_lossy().into()
+    }
 }
 
 pub fn start_logging() {

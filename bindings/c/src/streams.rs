@@ -55,8 +55,15 @@ pub unsafe extern "C" fn umpool_alloc_owned(
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn umpool_free_owned(handle: Option<&Handle>, ptr: Option<NonNull<u8>>) -> c_int {
+    let Some(ptr) = ptr else { return 0 };
     // SAFETY: the caller's promise.
-    status(|| ptr.map_or(Ok(()), |ptr| unsafe { required(handle)?.pool.free_owned(ptr) }))
+    status(|| unsafe {
+        let handle = required(handle)?;
+        match &handle.stream {
+            Some(pool) => api::Pool::free_owned(&**pool, ptr),
+            None => handle.pool.free_owned(ptr),
+        }
+    })
 }
 
 #[unsafe(no_mangle)]

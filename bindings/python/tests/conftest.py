@@ -20,6 +20,26 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU; pass --gpu")
 
 
+@pytest.fixture(scope="session")
+def fake_driver(pytestconfig, tmp_path_factory):
+    """The environment that puts PyTorch on the fake driver."""
+    driver, folder = pytestconfig.getoption("--fake-cuda"), tmp_path_factory.mktemp("fake")
+    if not driver:
+        pytest.skip("needs PyTorch for CUDA, and the fake driver; pass --fake-cuda")
+    (folder / "libcuda.so.1").symlink_to(driver.resolve())
+    source = Path(__file__).with_name("programs") / "fake_runtime.c"
+    command = ["cc", "-shared", "-fPIC", source, "-L.", "-l:libcuda.so.1", "-o", "runtime.so"]
+    subprocess.run(command, cwd=folder, check=True)
+    quiet = "ignore:Found GPU,ignore:Fake with"
+    return {"LD_LIBRARY_PATH": str(folder), "LD_PRELOAD": str(folder / "runtime.so"), "PYTHONWARNINGS": quiet}
+
+
+@pytest.fixture
+def driver(request):
+    """The environment for a program that runs no kernel: on the GPU, or else on the fake driver."""
+    return {} if request.config.getoption("--gpu") else request.getfixturevalue("fake_driver")
+
+
 @pytest.fixture
 def python(tmp_path):
     """Runs a script in a new process, in the test's folder."""

@@ -128,11 +128,6 @@ def test_compile(torch):
 
     x = torch.randn(1000, device="cuda")
     torch.testing.assert_close(torch.compile(function)(x), function(x))
-    torch.compiler.reset()
-    with pytest.raises(RuntimeError, match=r"umpool does not support .*reduce-overhead"):
-        for _ in range(3):
-            torch.compile(function, mode="reduce-overhead")(x)
-    assert block(torch, 1, 1).sum().item() == MIB
 
 
 def test_nccl_all_reduce(torch, tmp_path):
@@ -141,17 +136,6 @@ def test_nccl_all_reduce(torch, tmp_path):
     torch.distributed.all_reduce(tensor)
     assert tensor[-1].item() == (1 << 22) - 1
     torch.distributed.destroy_process_group()
-
-
-def test_what_is_unsupported_says_so(torch):
-    for call in (
-        torch.cuda.memory._record_memory_history,
-        torch.cuda.memory_snapshot,
-        torch.cuda.MemPool,
-        lambda: block(torch, 1).untyped_storage()._share_cuda_(),
-    ):
-        with pytest.raises(RuntimeError, match="umpool does not support"):
-            call()
 
 
 def test_cupy_shares_the_pool_and_has_its_own_error(torch, cupy):
@@ -184,11 +168,6 @@ def test_cupy_frees_to_the_arrays_own_stream(torch, cupy):
         assert cupy.empty(64 * MIB, dtype=cupy.uint8).data.ptr == address
 
 
-def test_too_late_is_an_error(python):
-    result = python("import torch, umpool\ntorch.ones(1).cuda()\numpool.torch.install()")
-    assert "too late to install umpool" in result.stderr
-
-
 def test_run_reaches_child_processes(python):
     script = """
 import torch
@@ -202,6 +181,51 @@ if __name__ == "__main__":
 """
     result = python(script, "-m", "umpool", "run")
     assert (result.returncode, result.stdout) == (0, "umpool 2.0\n" * 2), result.stderr
+
+
+def test_a_child_that_is_not_on_umpool_opens_a_tensor(python):
+    script = """
+import torch
+def report(tensor):
+    print(torch.cuda.get_allocator_backend(), tensor.sum().item(), flush=True)
+if __name__ == "__main__":
+    import umpool
+    umpool.torch.install()
+    child = torch.multiprocessing.get_context("spawn").Process(target=report, args=(torch.ones(2, device="cuda"),))
+    child.start()
+    child.join()
+"""
+    result = python(script)
+    assert (result.returncode, result.stdout) == (0, "native 2.0\n"), result.stderr
+
+
+@pytest.mark.parametrize("command", ["torchrun --standalone", "accelerate launch", "pytest -qs"])
+def test_run_takes_a_console_script(python, command):
+    script = "import torch\ndef test(): pass\ntorch.ones(1).cuda()\nprint('on', torch.cuda.get_allocator_backend())"
+    result = python(script, "-m", "umpool", "run", *command.split())
+    assert result.returncode == 0 and "on umpool" in result.stdout, result.stderr
+
+
+def test_a_graph_keeps_pinned_memory_that_it_copies(torch):
+    graph, source, target = torch.cuda.CUDAGraph(), torch.ones(MIB, dtype=torch.uint8).pin_memory(), block(torch, 1)
+    with torch.cuda.graph(graph):
+        target.copy_(source, non_blocking=True)
+    del source
+    torch.cuda.synchronize()
+    later = [torch.full((MIB,), 2, dtype=torch.uint8).pin_memory() for _ in range(4)]
+    graph.replay()
+    assert target.max().item() == 1 and umpool.stats()["pinned"]["live_bytes"] >= len(later) * MIB
+
+
+def test_a_private_pool_gets_the_pools_cache(torch):
+    torch.cuda.set_per_process_memory_fraction(
+        (torch.cuda.memory_reserved() + 700 * MIB) / torch.cuda.mem_get_info()[1]
+    )
+    block(torch, 600)
+    failures = torch.cuda.memory_stats()["num_ooms"]
+    with torch.cuda.use_mem_pool(_pool := torch.cuda.MemPool()):
+        assert block(torch, 600, 1).max().item() == 1
+    assert torch.cuda.memory_stats()["num_ooms"] == failures
 
 
 def test_the_example_runs(python):

@@ -70,6 +70,18 @@ umpool.configure_devices("sim.toml")
     assert "too late to choose a config" in result.stderr
 
 
+def test_run_takes_a_command(python, tmp_path):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "tool").mkdir()
+    (tmp_path / "bin/tool").write_text('#!/bin/sh\necho "$@" "$PYTHONPATH"\nexit 3')
+    (tmp_path / "bin/tool").chmod(0o755)
+    for name in ("tool", "bin/tool"):
+        result = python("", "-m", "umpool", "run", name, "--flag", PATH=str(tmp_path / "bin"))
+        assert result.returncode == 3 and result.stdout.startswith("--flag script.py") and "_startup" in result.stdout
+    result = python("", "-m", "umpool", "run", "missing")
+    assert result.returncode == 2 and "missing is neither a file nor a command" in result.stderr
+
+
 def test_run_installs_in_a_script_and_its_children(python, tmp_path):
     (tmp_path / "cupy.py").write_text("class cuda:\n    def set_allocator(allocate): print(allocate.__module__)\n")
     script = "import cupy, subprocess, sys\nsubprocess.run([sys.executable, '-c', 'import cupy'])\nsys.exit(7)"

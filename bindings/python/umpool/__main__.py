@@ -2,10 +2,27 @@
 
 import argparse
 import os
+import shutil
 import sys
+import sysconfig
 
 from ._library import HERE, Error
 from ._pools import configure_devices
+
+
+def _command(script: str) -> list[str] | None:
+    """How to run a Python program, or else a command such as `torchrun`."""
+    # This environment's commands come first, even if it is not activated.
+    program = shutil.which(script, path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]))
+    if os.path.isfile(script):
+        with open(script, "rb") as file:
+            start = file.readline(256)
+        is_foreign = start.startswith(b"\x7fELF") or (start.startswith(b"#!") and b"python" not in start)
+        is_command = is_foreign and os.access(script, os.X_OK) and not script.endswith(".py")
+        return [os.path.abspath(script)] if is_command else [sys.executable, script]
+    if program and not os.path.exists(os.path.join(script, "__main__.py")):
+        return [program]
+    return [sys.executable, script] if os.path.exists(script) or script == "-" else None
 
 
 def main() -> None:
@@ -15,7 +32,7 @@ def main() -> None:
     )
     run.add_argument("--config", metavar="FILE", help="the config for the devices' pools [default: UMPOOL_CONFIG]")
     run.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module's name")
-    run.add_argument("script", metavar="SCRIPT")
+    run.add_argument("script", metavar="SCRIPT", help="a Python program, or a command such as torchrun")
     run.add_argument("arguments", nargs=argparse.REMAINDER, metavar="...")
     options = parser.parse_args()
     if config := options.config or os.environ.get("UMPOOL_CONFIG"):
@@ -25,7 +42,13 @@ def main() -> None:
     except Error as error:
         parser.exit(2, f"error: {error}\n")
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(HERE / "_startup"), os.environ.get("PYTHONPATH")]))
-    os.execv(sys.executable, [sys.executable, *["-m"] * options.is_module, options.script, *options.arguments])
+    try:
+        command = [sys.executable, "-m", options.script] if options.is_module else _command(options.script)
+        if command is None:
+            parser.exit(2, f"error: {options.script} is neither a file nor a command on the PATH\n")
+        os.execv(command[0], [*command, *options.arguments])
+    except OSError as error:
+        parser.exit(2, f"error: {options.script}: {error.strerror}\n")
 
 
 main()

@@ -11,6 +11,15 @@ PATH = HERE / "libumpool.so"
 Handler = ctypes.CFUNCTYPE(None, c_size_t, c_void_p)
 c = ctypes.CDLL(str(PATH))
 
+
+class Account(ctypes.Structure):
+    """As in `_torch/library.h`."""
+
+    _fields_ = tuple(
+        (name, c_uint64) for name in ("held_bytes", "peak_held_bytes", "limit_bytes", "provider_calls", "shortages")
+    )
+
+
 for _name, _result, *_arguments in (
     ("version", c_char_p),
     ("last_error", c_char_p),
@@ -35,6 +44,10 @@ for _name, _result, *_arguments in (
     ("reset_peaks", c_int, c_void_p),
     ("stats_json", c_char_p, c_void_p),
     ("stats_prometheus", c_char_p, c_void_p),
+    ("stat", c_int, c_void_p, c_char_p, POINTER(c_uint64)),
+    ("private_pinned_pool", c_int, c_uint32, POINTER(c_void_p)),
+    ("private_take_cached", c_void_p, c_void_p, c_size_t, c_size_t, c_void_p, c_uint64),
+    ("private_account", Account, c_void_p),
 ):
     _function = getattr(c, f"umpool_{_name}")
     _function.restype, _function.argtypes = _result, _arguments

@@ -145,8 +145,14 @@ def cuda_pool(device: int) -> Pool:
     return pool
 
 
+def pinned_pool(device: int) -> Pool:
+    """The process's pool of pinned memory. The first call makes it, in this device's context."""
+    check(c.umpool_private_pinned_pool(unsigned(device, 32), byref(handle := c_void_p())))
+    return Pool(_DEVICES, "pinned", handle)
+
+
 def stats() -> dict[str, dict[str, Any]]:
-    """The statistics of the devices' pools that are open: "device0", "device1" and so on."""
+    """The statistics of the frameworks' pools that are open: "device0", "device1" and so on, and "pinned"."""
     return _DEVICES.stats()
 
 

@@ -2,75 +2,94 @@
 
 import ctypes
 import functools
-import hashlib
+import importlib
 import os
-import shlex
-import shutil
-import subprocess
-import tempfile
+import sys
+import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ._library import HERE, PATH, Error
+from . import _alloc_conf
+from ._library import Error
 from ._pools import configure_devices
+from ._subclass import PyTorch
 
 __all__ = ["install"]
-_SOURCE = HERE / "torch_allocator.cpp"
 
 
-def _cuda_headers(packages: Path) -> list[Path]:
-    """Those that pip installed with PyTorch come first. They lack a few files, which a toolkit or Triton has."""
-    nvcc = shutil.which("nvcc")
-    toolkits = [os.environ.get("CUDA_HOME"), nvcc and Path(nvcc).resolve().parents[1], "/usr/local/cuda"]
-    homes = [*sorted(packages.glob("nvidia/*")), *filter(None, toolkits), packages / "triton/backends/nvidia"]
-    return [path for home in homes if (path := Path(home, "include")).is_dir()]
+@functools.cache
+def _subclass() -> ctypes.CDLL:
+    import torch
 
-
-def _compiled(torch: Any) -> Path:
-    """The allocator's subclass, compiled for this PyTorch unless the cache has it."""
-    key = hashlib.sha256(_SOURCE.read_bytes() + f"{torch.__version__} {torch.version.git_version}".encode())
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "umpool")
-    library, home = cache / f"torch-{key.hexdigest()[:24]}.so", Path(torch.__file__).parent
-    if library.exists():
-        return library
-    command = [*shlex.split(os.environ.get("CXX", "c++")), "-O2", "-std=c++20", "-shared", "-fPIC", "-w", str(_SOURCE)]
-    command += [f"-I{path}" for path in (HERE, home / "include", *_cuda_headers(home.parent))]
-    command += [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
-    command += [str(PATH), f"-L{home / 'lib'}", "-lc10", "-lc10_cuda", "-ltorch_cuda"]
+    if torch.version.cuda is None:
+        raise Error("this PyTorch is built without CUDA")
+    home, commit = Path(torch.__file__).parent, str(torch.version.git_version)
+    path = PyTorch(home, str(torch.__version__), commit, torch.compiled_with_cxx11_abi()).subclass()
     try:
-        cache.mkdir(parents=True, exist_ok=True)
-        # Several processes may start together, so the file appears whole or not at all.
-        with tempfile.TemporaryDirectory(dir=cache) as scratch:
-            subprocess.run([*command, "-o", f"{scratch}/new.so"], check=True, capture_output=True, text=True)
-            os.replace(f"{scratch}/new.so", library)
-    except (OSError, subprocess.CalledProcessError) as error:
-        raise Error(
-            f"umpool's allocator could not be compiled for PyTorch {torch.__version__}. It needs a C++20 compiler"
-            f" (CXX), CUDA's headers (CUDA_HOME) and a writable {cache} (XDG_CACHE_HOME).\n"
-            + str(getattr(error, "stderr", error))[:2000]
-        ) from error
+        library = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise Error(f"umpool's allocator for PyTorch {torch.__version__} does not load: {error}") from error
+    library.umpool_torch_install.restype = ctypes.c_char_p
     return library
+
+
+def _install_around(import_torch: Callable[[], object]) -> None:
+    _alloc_conf.warn_of_unused_keys()
+    _alloc_conf.drop_backend()
+    import_torch()
+    _replace_allocator()
 
 
 @functools.cache
 def _replace_allocator() -> None:
     import torch
 
-    if torch.version.cuda is None:
-        raise Error("this PyTorch is built without CUDA")
     if torch.cuda.is_initialized():
         raise Error("it is too late to install umpool: PyTorch has started CUDA. Call install() before any CUDA work")
-    replace = ctypes.CDLL(str(_compiled(torch))).umpool_torch_install
-    replace.restype = ctypes.c_char_p
-    if failure := replace():
+    if torch.version.cuda is not None and (backend := torch.cuda.get_allocator_backend()) != "native":
+        advice = "Call install() before PyTorch is imported, or use `python -m umpool run`."
+        warnings.warn(f"umpool is not installed: PyTorch has chosen the allocator {backend}. {advice}", stacklevel=1)
+        return
+    if failure := _subclass().umpool_torch_install():
         raise Error(failure.decode())
+    # Programs often change the settings after the import.
+    torch.cuda._lazy_call(_alloc_conf.warn_of_unused_keys)
+
+
+class _Handle(bytes):
+    """The handle of a shared tensor. A process that unpickles it can open it, even if it is not on umpool."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _receive, (bytes(self),)
+
+
+def _receive(handle: bytes) -> _Handle:
+    _subclass().umpool_torch_receive()
+    return _Handle(handle)
+
+
+@functools.cache
+def _wrap_handles(storage_class: Any) -> None:
+    share = storage_class._share_cuda_
+
+    def share_wrapped(storage: Any) -> tuple[Any, ...]:
+        device, handle, *rest = share(storage)
+        return device, _Handle(handle) if handle and handle.startswith(b"ump") else handle, *rest
+
+    storage_class._share_cuda_ = share_wrapped
 
 
 def install(config: str | os.PathLike[str] | None = None, pool: str | None = None) -> None:
-    """Makes PyTorch allocate CUDA memory from `umpool.device_pool`. Call it before any CUDA work.
+    """Makes PyTorch allocate CUDA memory from `umpool.device_pool`, and pool pinned memory. Call it before CUDA work.
 
     The arguments, if given, go to `umpool.configure_devices`.
     """
     if config is not None or pool is not None:
         configure_devices(config, pool)
-    _replace_allocator()
+    if "torch" in sys.modules:
+        _replace_allocator()
+    else:
+        _install_around(lambda: importlib.import_module("torch"))
+    # Only `python -m umpool run` puts child processes on umpool.
+    _wrap_handles(sys.modules["torch"].UntypedStorage)

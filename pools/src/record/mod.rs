@@ -5,6 +5,7 @@ mod entry;
 mod journal;
 mod queue;
 
+use crate::inside::Inside;
 use crate::{Block, Client, OutOfMemoryHandler, Pool, Scope, Stats};
 use entry::Action;
 use queue::Queue;
@@ -155,6 +156,7 @@ unsafe impl Pool for Recorded {
         fn end_capture(stream: Stream) -> Result<()>;
         fn hold(ptr: NonNull<u8>) -> Result<Keep>;
         fn set_lent(ptr: NonNull<u8>, lent: bool) -> Result<()>;
+        fn inside() -> Option<&dyn Inside>;
     }
 
     forward! {

@@ -24,6 +24,8 @@ struct Entry {
     waits: usize,
     freed: bool,
     lent: bool,
+    /// Whether its address goes to `settled`.
+    is_watched: bool,
     /// What `Pool::hold` gives out, until the free.
     token: Option<Keep>,
     /// Attached streams whose work up to the free must finish first.
@@ -55,6 +57,8 @@ pub(super) struct Ledger {
     parked: Parked,
     /// Entries for `settle` to look at.
     changed: Vec<usize>,
+    /// Watched blocks that are freed, and whose waits are over.
+    settled: Vec<usize>,
     pending_bytes: usize,
     pending_blocks: usize,
     /// One owner for each `attach`.
@@ -109,6 +113,14 @@ impl Ledger {
         self.entry(address).lent = lent;
         self.changed.push(address);
         Ok(())
+    }
+
+    pub(super) fn watch(&mut self, strategy: &impl Strategy, address: usize) -> Result<()> {
+        self.enter(strategy, address).map(|()| self.entry(address).is_watched = true)
+    }
+
+    pub(super) fn take_settled(&mut self) -> Vec<usize> {
+        std::mem::take(&mut self.settled)
     }
 
     pub(super) fn token(&mut self, strategy: &impl Strategy, address: usize) -> Result<Keep> {
@@ -329,6 +341,10 @@ impl Ledger {
                 |entry: &&mut Entry| entry.waits == 0 && !entry.lent && entry.token.is_none() && entry.uses.is_empty();
             let Some(entry) = self.entries.get_mut(&address).filter(is_idle) else { return false };
             let Entry { freed, size, .. } = *entry;
+            if entry.is_watched && !freed {
+                return false;
+            }
+            self.settled.extend(std::mem::take(&mut entry.is_watched).then_some(address));
             if entry.needs_clearing {
                 if freed {
                     (entry.needs_clearing, entry.waits) = (false, 1);

@@ -1,12 +1,14 @@
 //! What every pool kind shares: checks, retries under pressure, held-back frees and statistics.
 
 mod captures;
+mod inside;
 mod ledger;
 mod owned;
 mod parked;
 mod pressure;
 mod streams;
 
+use crate::inside::Inside;
 use crate::source::persist;
 use crate::strategy::{Request, Strategy};
 use crate::sync::{Lock, platform::may_hold_a_lock};
@@ -67,6 +69,15 @@ impl<S: Strategy> Shell<S> {
     #[inline(always)]
     pub unsafe fn put(&self, ptr: *mut u8) -> bool {
         self.strategy.put(ptr.addr())
+    }
+
+    /// The fast path of `alloc_owned` alone. It takes no memory from the provider.
+    ///
+    /// # Safety
+    /// As for `alloc_owned`.
+    #[inline(always)]
+    pub unsafe fn take_owned(&self, size: usize, align: usize, stream: Stream, client: Client) -> Option<NonNull<u8>> {
+        self.strategy.take_owned(size, align, self.resolve(stream).ok()?, client).map(to_pointer)
     }
 
     /// Whether a provider is calling back into the pool, from under one of its locks.
@@ -247,8 +258,9 @@ unsafe impl<S: Strategy> Pool for Shell<S> {
 
     #[inline]
     unsafe fn alloc_owned(&self, size: usize, align: usize, stream: Stream, client: Client) -> Result<NonNull<u8>> {
-        match self.strategy.take_owned(size, align, self.resolve(stream)?, client) {
-            Some(address) => Ok(to_pointer(address)),
+        // SAFETY: the caller's promise.
+        match unsafe { self.take_owned(size, align, stream, client) } {
+            Some(block) => Ok(block),
             None => self.alloc_for(size, align, stream, client),
         }
     }
@@ -289,6 +301,10 @@ unsafe impl<S: Strategy> Pool for Shell<S> {
 
     fn set_lent(&self, ptr: NonNull<u8>, lent: bool) -> Result<()> {
         self.with_ledger(|ledger| ledger.set_lent(&*self.strategy, ptr.addr().get(), lent))
+    }
+
+    fn inside(&self) -> Option<&dyn Inside> {
+        Some(self)
     }
 }
 

@@ -2,12 +2,12 @@
 
 use super::Shell;
 use crate::siblings::{self, Sibling, Supply};
-use crate::source::pointer;
+use crate::source::{is_short, pointer};
 use crate::strategy::Strategy;
 use std::cell::Cell;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
-use umpool_providers::{Error, ErrorKind, OutOfMemory, Result};
+use umpool_providers::{Error, OutOfMemory, Result};
 
 impl<S: Strategy> Sibling for Shell<S> {
     fn give_way(&self, may_wait: bool) {
@@ -66,6 +66,7 @@ impl<S: Strategy> Shell<S> {
         attempt: &dyn Fn() -> Result<usize>,
     ) -> Result<usize> {
         let (source, refusals) = (self.strategy.source(), self.strategy.source().refusals());
+        is_short(&error).then(|| source.note_shortage());
         let release = || if size <= source.limit().unwrap_or(usize::MAX) { self.strategy.release(0) } else { Ok(()) };
         let wait = || if may_wait { self.wait_for_work().map(drop) } else { Ok(()) };
         // Another pool's memory is no help against this one's limit.
@@ -80,7 +81,7 @@ impl<S: Strategy> Shell<S> {
         let steps: [&dyn Fn() -> Result<()>; 6] =
             [&release, &|| ask(false), &wait, &release, &|| ask(may_wait), &handle];
         for step in steps {
-            if error.kind() != ErrorKind::OutOfMemory {
+            if !is_short(&error) {
                 return Err(error);
             }
             match step().and_then(|()| attempt()) {
@@ -88,7 +89,7 @@ impl<S: Strategy> Shell<S> {
                 Err(again) => error = again,
             }
         }
-        if error.kind() != ErrorKind::OutOfMemory {
+        if !is_short(&error) {
             return Err(error);
         }
         self.failures.fetch_add(1, Relaxed);

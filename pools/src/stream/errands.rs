@@ -5,9 +5,9 @@ use super::domains::{Domains, Route};
 use super::policy;
 use super::store::Store;
 use super::terms::{Cut, DomainId, Growth, Run, Zone};
-use crate::source::Source;
+use crate::source::{Source, is_short, or_if_short};
 use crate::sync::Lock;
-use umpool_providers::{ErrorKind, Result};
+use umpool_providers::Result;
 
 /// Locks that may be held across driver calls, since no cached call takes them. They come before any domain's.
 pub(super) struct Turns {
@@ -36,16 +36,10 @@ pub(super) struct Errands<'a> {
     pub turns: &'a Turns,
 }
 
-fn or_if_short<T>(first: Result<T>, then: impl FnOnce() -> Result<T>) -> Result<T> {
-    first.or_else(|error| if error.kind() == ErrorKind::OutOfMemory { then() } else { Err(error) })
-}
-
 impl Errands<'_> {
     pub(super) fn alloc(self, caller: Option<Caller<'_>>, want: Want) -> Result<usize> {
         match self.place(caller, want) {
-            Err(error) if error.kind() == ErrorKind::OutOfMemory && self.source.could_hold(want.size) => {
-                self.insist(caller, want)
-            }
+            Err(error) if is_short(&error) && self.source.could_hold(want.size) => self.insist(caller, want),
             placed => placed,
         }
     }
@@ -54,14 +48,15 @@ impl Errands<'_> {
     #[cold]
     fn insist(self, caller: Option<Caller<'_>>, want: Want) -> Result<usize> {
         let (_turn, want) = (self.turns.pressure.lock(), Want { effort: Effort::Utmost, ..want });
+        self.source.note_shortage();
         self.domains.join();
         self.domains.ids().for_each(|id| self.domains.visit(id).tighten());
-        let placed = or_if_short(self.place(caller, want), || {
+        let placed = or_if_short(self.place(caller, want), |_| {
             self.domains.ids().try_for_each(|id| self.evict(id, Effort::Utmost, false).map(drop))?;
             self.release(0).and_then(|_| self.place(caller, want))
         });
         // What is left is the ends of pages with live blocks, and the other zone has some too.
-        or_if_short(placed, || self.place(caller, Want { zone: want.zone.other(), may_stitch: false, ..want }))
+        or_if_short(placed, |_| self.place(caller, Want { zone: want.zone.other(), may_stitch: false, ..want }))
     }
 
     #[inline]
@@ -107,7 +102,7 @@ impl Errands<'_> {
                         .finish_stitch(stitch, mapped.as_ref().ok().copied());
                     match mapped {
                         // Older views may have the addresses or mappings that this one lacks.
-                        Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                        Err(error) if is_short(&error) => {
                             want.may_stitch = self.evict(id, want.effort, may_record)?;
                         }
                         mapped => return mapped,

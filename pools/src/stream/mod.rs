@@ -12,6 +12,7 @@ mod starts;
 mod store;
 mod terms;
 
+use crate::inside::{Holding, Stranded};
 use crate::params::Values;
 use crate::pool::not_live;
 use crate::source::Source;
@@ -24,7 +25,7 @@ use starts::Starts;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 use store::Store;
-use terms::{DomainId, FrontId, Outlook};
+use terms::{DomainId, FrontId, Outlook, Zoned};
 use umpool_providers::{MemoryKind, Pages, Result, Stream};
 
 #[doc(hidden)]
@@ -188,6 +189,20 @@ impl Strategy for StreamOrdered {
     fn reset_peaks(&self) {
         self.total.reset_peak();
         self.domains.ids().for_each(|id| self.domains.visit(id).blocks().reset_peak());
+    }
+
+    fn holdings(&self) -> Vec<Holding> {
+        self.store.holdings()
+    }
+
+    fn pieces(&self, address: usize) -> Vec<Block> {
+        self.domain_at(address).blocks().pieces(address)
+    }
+
+    fn stranded(&self) -> Option<[Stranded; 2]> {
+        let mut sum = Zoned::default();
+        self.domains.ids().for_each(|id| self.domains.visit(id).count_stranded(&mut sum));
+        Some(sum.0)
     }
 
     #[inline]

@@ -114,16 +114,24 @@ pub(super) fn may_use_small_pages(free: usize, size: usize, owned: usize) -> boo
     size <= 2 * LEAST_PAGE && free > owned / IDLE_SHARE
 }
 
-/// Chunks grow with their zone, so that few are needed and little is unused.
-pub(super) fn chunk_step(held: usize) -> usize {
-    (held / 8 + 1).next_multiple_of(2 * MIB)
+/// Chunks grow with their zone up to `largest`, so that few are needed and little is unused. Others like `block` will
+/// follow, so a chunk has room for a whole number of them.
+pub(super) fn chunk_size(block: usize, held: usize, largest: usize) -> usize {
+    /// Of this many numbers, the one that wastes least is taken.
+    const CHOICES: usize = 4;
+    let usual = (held / 8 + 1).next_multiple_of(LEAST_PAGE).min(largest);
+    let counts = (1..=(usual / block).max(1)).rev().take(CHOICES);
+    let sizes = counts.map(|count| (count * block).next_multiple_of(usual.min(LEAST_PAGE)));
+    sizes.min_by_key(|size| size / (size / block)).unwrap_or(block)
 }
 
-/// Whether empty chunks that are too small should go back before the pool grows to `held`. Giving one back waits for
-/// the device, so this is only for a block that keeps outgrowing them.
-pub(super) fn should_shed_chunks(held: usize, peak_live: usize) -> bool {
+/// Whether a pool that grows to `held` has many chunks that are too small for its blocks.
+pub(super) fn has_outgrown_chunks(held: usize, peak_live: usize) -> bool {
     held > peak_live + peak_live / 2
 }
+
+/// The usual reservation for views, and for any heap but the first domain's large one.
+pub(super) const RESERVATION: usize = 64 << 30;
 
 /// How many addresses to reserve for `needed` bytes, given what is reserved for the same use and what `ulimit -v` has left.
 pub(super) fn reservation(needed: usize, usual: usize, reserved: usize, spare: Option<usize>) -> usize {

@@ -134,7 +134,7 @@ pub(super) struct Growth {
     /// Where it would extend what the domain has.
     pub at: Option<usize>,
     pub bytes: usize,
-    /// The size and alignment of the block that it is for.
+    /// The size and alignment of the blocks that it is for.
     pub block: usize,
     pub align: usize,
 }

@@ -9,6 +9,15 @@ from types import ModuleType
 from typing import Any
 
 
+def _import_umpool() -> None:
+    """A console script or a child may belong to another environment, which does not have the package."""
+    home = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+    spec = "umpool" not in sys.modules and importlib.machinery.PathFinder.find_spec("umpool", [home])
+    if spec and spec.loader:
+        sys.modules["umpool"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules["umpool"])
+
+
 class _Loader:
     """A module's own loader, followed by `install`."""
 
@@ -19,8 +28,8 @@ class _Loader:
         return getattr(self._loader, name)
 
     def exec_module(self, module: ModuleType) -> None:
-        self._loader.exec_module(module)
-        importlib.import_module(f"umpool.{module.__name__}").install()
+        _import_umpool()
+        importlib.import_module(f"umpool.{module.__name__}")._install_around(lambda: self._loader.exec_module(module))
 
 
 class _Finder:

@@ -499,6 +499,14 @@ impl Blocks {
         self.taken_nodes().flat_map(|node| self.blocks_from(node.address)).chain(self.views.blocks()).collect()
     }
 
+    /// The heap's bytes under a stitched block.
+    pub(in crate::stream) fn pieces(&self, address: usize) -> Vec<Block> {
+        match [false, true].into_iter().find_map(|marked| self.find(address, marked)) {
+            Some(Found { place: Place::View(view), .. }) => self.views.pieces(view).collect(),
+            _ => Vec::new(),
+        }
+    }
+
     /// Counts every allocation and free, and so measures how busy the domain is.
     pub(in crate::stream) fn calls(&self) -> u64 {
         self.tally.calls()

@@ -30,10 +30,11 @@ pub(super) use want::{Caller, Effort, Want};
 use super::front::Role;
 use super::policy::{self, Bargain};
 use super::starts::Starts;
-use super::terms::{DomainId, FrontId, Growth, Outlook, Run, Zone};
+use super::terms::{DomainId, FrontId, Growth, Outlook, Run, Zone, Zoned};
+use crate::inside::Stranded;
 use crate::params::Values;
 use crate::source::Source;
-use crate::{Client, OwnerStreamReuse, Scope};
+use crate::{Client, Contract, OwnerStreamReuse, Scope};
 use blocks::{Blocks, Stitch};
 use callers::Callers;
 use exchange::Exchange;
@@ -215,8 +216,7 @@ impl Domain {
         let (Taker { front, want, peak_live, .. }, is_crowded) = (taker, self.view_load(outlook) >= policy::CROWDED);
         let plain = Growth { zone: want.zone, at: None, bytes: want.size, block: want.size, align: want.align };
         if outlook.granularity().is_none() {
-            let outgrown = self.outgrown_chunks(taker)?;
-            return Ok(if outgrown.is_empty() { Errand::Grow(plain) } else { Errand::Shed(outgrown) });
+            return self.errand_for_a_chunk(taker, plain);
         }
         let parts = self.blocks.parts();
         let (lane, territory) = (parts.fronts[cache].lane(want.zone), parts.territory);
@@ -240,17 +240,22 @@ impl Domain {
         }
     }
 
-    /// The empty chunks that a block has outgrown. Giving one back waits for the device, which only a stream-ordered
-    /// caller outside any capture allows.
-    fn outgrown_chunks(&mut self, Taker { front, want, peak_live, .. }: Taker) -> Result<Vec<Run>> {
+    /// Keeps a block that outgrows chunk after chunk from leaving a trail of them. Giving one back waits for the device,
+    /// which only a stream-ordered caller outside any capture allows. Any other gets room to grow into.
+    fn errand_for_a_chunk(&mut self, Taker { front, want, peak_live, .. }: Taker, plain: Growth) -> Result<Errand> {
         let mut parts = self.blocks.parts();
-        let may_wait =
-            matches!(parts.fronts[front].role(), Role::Host | Role::Stream) && !parts.order.expects_captures();
-        if !(want.may_shed && may_wait && policy::should_shed_chunks(parts.territory.bytes() + want.size, peak_live)) {
-            return Ok(Vec::new());
+        if !want.may_shed || !policy::has_outgrown_chunks(parts.territory.bytes() + want.size, peak_live) {
+            return Ok(Errand::Grow(plain));
+        }
+        let may_wait = matches!(parts.fronts[front].role(), Role::Host | Role::Stream)
+            && parts.source.contract == Contract::StreamOrdered
+            && !parts.order.expects_captures();
+        if !may_wait {
+            return Ok(Errand::Grow(Growth { block: want.size.next_power_of_two(), ..plain }));
         }
         self.exchange.reclaim(&mut parts, want.zone, want.effort, None)?;
-        self.blocks.surrender(want.zone, want.size, want.effort)
+        let outgrown = self.blocks.surrender(want.zone, want.size, want.effort)?;
+        Ok(if outgrown.is_empty() { Errand::Grow(plain) } else { Errand::Shed(outgrown) })
     }
 }
 
@@ -365,5 +370,9 @@ impl Domain {
         self.blocks.count(sum);
         sum.waits += self.exchange.waits();
         sum.overlaps |= self.exchange.overlaps();
+    }
+
+    pub(super) fn count_stranded(&mut self, sum: &mut Zoned<Stranded>) {
+        self.blocks.parts().count_stranded(sum);
     }
 }

@@ -6,9 +6,10 @@ use super::stitch::FreeRuns;
 use super::territory::Territory;
 use super::want::{Taker, Want};
 use crate::fit::NodeId;
+use crate::inside::Stranded;
 use crate::source::Source;
 use crate::stream::policy::HOLES_PER_CALL;
-use crate::stream::terms::{Fit, FrontId, Pending, UNIT, Zone};
+use crate::stream::terms::{Fit, FrontId, Pending, UNIT, Zone, Zoned};
 use std::ops::Range;
 use umpool_providers::Result;
 
@@ -75,6 +76,18 @@ impl Parts<'_> {
         let (tag, node) = (tag(self.fit[hole].tag), self.fit.take(hole, start, end - start));
         self.fronts.give(self.fit, to.front, to.want.zone, node, tag);
         Ok(())
+    }
+
+    /// Adds the free bytes that are not whole pages or chunks.
+    pub(super) fn count_stranded(&self, sum: &mut Zoned<Stranded>) {
+        for front in self.fronts.ids() {
+            self.fronts[front].free_in_slabs().for_each(|(bytes, zone)| sum[zone].add(bytes));
+            for zone in Zone::ALL {
+                for hole in self.fit.largest_first(self.fronts.own_lane(front, zone)).map(|hole| &self.fit[hole]) {
+                    sum[zone].add(hole.size - self.territory.releasable(hole));
+                }
+            }
+        }
     }
 
     pub(super) fn pass(&mut self, holes: Vec<NodeId>, to: FrontId, zone: Zone, tag: impl Fn(Pending) -> Pending) {

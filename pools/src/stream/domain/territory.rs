@@ -3,9 +3,9 @@
 //! With pages, the domain's fit spans every address, and those that it does not own are taken nodes. So runs join their
 //! neighbours as they come, and can be cut out again.
 
-use crate::fit::{LaneId, NodeId};
+use crate::fit::{LaneId, Node, NodeId};
 use crate::stream::policy::HOLES_PER_CALL;
-use crate::stream::terms::{Fit, Growth, Outlook, Run, Zone, Zoned};
+use crate::stream::terms::{Fit, Growth, Outlook, Pending, Run, Zone, Zoned};
 use std::collections::BTreeMap;
 use std::ops::Range;
 use umpool_providers::{Error, ErrorKind, Result};
@@ -82,6 +82,14 @@ impl Territory {
         pages.iter().fold(start, |at, size| at + self.pages.remove(&at).unwrap_or(*size));
         (self.frontier[zone], self.bytes) = (None, self.bytes - range.len());
         Ok(Some(Run { zone, range, pages }))
+    }
+
+    /// How many bytes of a hole `surrender` could part with.
+    pub(super) fn releasable(&self, hole: &Node<Pending>) -> usize {
+        match self.pages.is_empty() {
+            true => hole.size * hole.is_whole_region() as usize,
+            false => self.whole_pages(hole.address..hole.end()).len(),
+        }
     }
 
     /// The addresses of the whole pages inside `range`. It is empty if there are none.

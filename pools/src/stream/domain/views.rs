@@ -159,6 +159,11 @@ impl Views {
         self.views.ids().filter(|&id| !self.views[id].pieces.is_empty()).map(|id| self.block(id))
     }
 
+    /// The heap's bytes under a view's live block.
+    pub(super) fn pieces(&self, id: ViewId) -> impl Iterator<Item = Block> {
+        prefix(&self.views[id].runs, self.views[id].live_size).map(|run| Block::new(run.start, run.len()))
+    }
+
     /// Ends a view's live block, and gives the nodes under it.
     pub(super) fn vacate(&mut self, id: ViewId, last_use: LastUse) -> impl Iterator<Item = NodeId> {
         self.views[id].last_use = last_use;

@@ -263,6 +263,13 @@ impl Front {
         live.map(move |index| Block::new(address + index * block_size as usize, block_size as usize))
     }
 
+    /// The free bytes of each slab that has some, and its zone.
+    pub(super) fn free_in_slabs(&self) -> impl Iterator<Item = (usize, Zone)> {
+        let listed = |id: SlabId| (id != SlabId::default()).then(|| &self.slabs[id]);
+        let list = move |&first| std::iter::successors(listed(first), move |slab| listed(slab.next));
+        self.partial.iter().flat_map(list).map(|slab| ((slab.free.count_ones() * slab.block_size) as usize, slab.zone))
+    }
+
     pub(super) fn metadata_bytes(&self) -> usize {
         self.slabs.bytes()
     }

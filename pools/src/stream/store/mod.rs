@@ -11,8 +11,9 @@ use super::policy::{self, Churn, Climate};
 use super::starts::Starts;
 use super::terms::{Cut, DomainId, Growth, Outlook, Run, UNIT, Zone, Zoned, prefix};
 use crate::ids::Id;
+use crate::inside::Holding;
 use crate::params::Values;
-use crate::source::{Chunk, Source, persist, pointer};
+use crate::source::{Chunk, Source, is_short, or_if_short, persist, pointer};
 use crate::sync::Lock;
 use addresses::{Addresses, Use};
 use std::collections::BTreeMap;
@@ -20,14 +21,11 @@ use std::ops::Range;
 use std::sync::Arc;
 use umpool_providers::{Error, ErrorKind, MemoryKind, Page, Pages, Result, sys};
 
-/// The usual reservation for views and for any heap but the first domain's large one.
-const RESERVATION: usize = 64 << 30;
-
 struct Books {
     addresses: Addresses,
     /// By address in the heap.
     pages: BTreeMap<usize, Page>,
-    chunks: BTreeMap<usize, Chunk>,
+    chunks: BTreeMap<usize, (Chunk, Zone)>,
     /// Where each view is mapped and its pages, by the address of its blocks.
     views: BTreeMap<usize, (usize, Vec<Page>)>,
     view_bytes: usize,
@@ -51,10 +49,6 @@ pub(super) struct Store {
     page_size: usize,
     chunk_size: usize,
     books: Lock<Books>,
-}
-
-fn is_short(error: &Error) -> bool {
-    error.kind() == ErrorKind::OutOfMemory
 }
 
 fn size_of_pages(pages: &[Page]) -> usize {
@@ -102,13 +96,12 @@ impl Store {
         grown
     }
 
-    fn grow_by_a_chunk(&self, Growth { zone, bytes, align, .. }: Growth) -> Result<Run> {
-        let step = policy::chunk_step(self.books.lock().held[0][zone]).min(self.chunk_size);
-        let wanted = step.max(bytes.next_multiple_of(step.min(sys::HUGE_PAGE)));
+    fn grow_by_a_chunk(&self, Growth { zone, bytes, block, align, .. }: Growth) -> Result<Run> {
+        let wanted = policy::chunk_size(block, self.books.lock().held[0][zone], self.chunk_size);
         let chunk = self.source.take_between(bytes, wanted, align)?;
         self.starts.prepare(zone, chunk.address, chunk.size).inspect_err(|_| persist(|| self.source.give(&chunk)))?;
         let mut books = self.books.lock();
-        books.chunks.insert(chunk.address, chunk);
+        books.chunks.insert(chunk.address, (chunk, zone));
         books.held[0][zone] += chunk.size;
         Ok(Run { zone, range: chunk.address..chunk.address + chunk.size / UNIT * UNIT, pages: Vec::new() })
     }
@@ -129,8 +122,8 @@ impl Store {
         if wanted > self.source.room() || (bytes..wanted).contains(&gap) {
             return self.add_pages(domain, growth, exact());
         }
-        self.add_pages(domain, growth, sizes).or_else(|error| {
-            if is_short(&error) && wanted > bytes { self.add_pages(domain, growth, exact()) } else { Err(error) }
+        or_if_short(self.add_pages(domain, growth, sizes), |error| {
+            if wanted > bytes { self.add_pages(domain, growth, exact()) } else { Err(error) }
         })
     }
 
@@ -185,11 +178,10 @@ impl Store {
         if let Some(start) = take(&mut self.books.lock()) {
             return Ok(start);
         }
-        let range =
-            self.reserve(used_for, size, align).or_else(|error| match is_short(&error) && self.unreserve()? {
-                true => self.reserve(used_for, size, align),
-                false => Err(error),
-            })?;
+        let range = or_if_short(self.reserve(used_for, size, align), |error| match self.unreserve()? {
+            true => self.reserve(used_for, size, align),
+            false => Err(error),
+        })?;
         let mut books = self.books.lock();
         books.addresses.add(range, used_for);
         take(&mut books).ok_or_else(|| Error::new(ErrorKind::Corruption, "a reservation is smaller than was asked"))
@@ -202,7 +194,7 @@ impl Store {
         };
         // Twice what can be held, so that the gaps left by trims rarely use the range up.
         let whole = 2 * self.source.info.capacity.unwrap_or(1 << 38).min(1 << 40);
-        let usual = if used_for == Use::Heap(DomainId::FIRST, Zone::Large) { whole } else { RESERVATION };
+        let usual = if used_for == Use::Heap(DomainId::FIRST, Zone::Large) { whole } else { policy::RESERVATION };
         let spare = sys::spare_addresses();
         let wanted = policy::reservation(needed, usual, reserved, spare);
         if used_for == Use::Views && !policy::views_may_reserve(reserved, wanted, self.source.peak(), spare) {
@@ -213,7 +205,7 @@ impl Store {
             let start = self.source.call(|| self.driver()?.reserve(size))?.as_ptr().expose_provenance();
             Ok(start..start + size)
         };
-        reserve(wanted).or_else(|error| if is_short(&error) && needed < wanted { reserve(needed) } else { Err(error) })
+        or_if_short(reserve(wanted), |error| if needed < wanted { reserve(needed) } else { Err(error) })
     }
 
     /// Ends each reservation that is empty, and says whether there was one.
@@ -280,8 +272,8 @@ impl Store {
 
     fn release_chunk(&self, run: &Run) -> Result<()> {
         // The provider may give this address to another thread as soon as it has it back.
-        let Some(chunk) = self.books.lock().chunks.remove(&run.range.start) else { return Ok(()) };
-        self.source.give(&chunk).inspect_err(|_| _ = self.books.lock().chunks.insert(chunk.address, chunk))?;
+        let Some((chunk, zone)) = self.books.lock().chunks.remove(&run.range.start) else { return Ok(()) };
+        self.source.give(&chunk).inspect_err(|_| _ = self.books.lock().chunks.insert(chunk.address, (chunk, zone)))?;
         self.books.lock().held[0][run.zone] -= chunk.size;
         Ok(())
     }
@@ -315,6 +307,22 @@ impl Store {
         (books.grown_since_trim, books.ceiling) = (0, None);
     }
 
+    pub(super) fn holdings(&self) -> Vec<Holding> {
+        let (books, mut holdings) = (self.books.lock(), Vec::<Holding>::new());
+        for (&address, page) in &books.pages {
+            match holdings.last_mut().filter(|last| last.address + last.size == address) {
+                Some(last) => last.size += page.size,
+                None => {
+                    let is_small = matches!(books.addresses.use_of(address), Some(Use::Heap(_, Zone::Small)));
+                    holdings.push(Holding { address, size: page.size, is_small });
+                }
+            }
+        }
+        let holding = |&(Chunk { address, size, .. }, zone)| Holding { address, size, is_small: zone == Zone::Small };
+        holdings.extend(books.chunks.values().map(holding));
+        holdings
+    }
+
     pub(super) fn reserved_bytes(&self) -> usize {
         self.books.lock().addresses.reservations().map(|(range, _)| range.len()).sum()
     }
@@ -324,7 +332,7 @@ impl Store {
     pub(super) fn validate(&self) {
         let books = self.books.lock();
         let mapped: usize = books.pages.values().map(|page| page.size).sum();
-        let chunks: usize = books.chunks.values().map(|chunk| chunk.size).sum();
+        let chunks: usize = books.chunks.values().map(|(chunk, _)| chunk.size).sum();
         assert_eq!(mapped + chunks + size_of_pages(&books.leftovers), self.source.held());
         assert_eq!(mapped + chunks, books.held.iter().flat_map(|held| held.0).sum());
         assert_eq!(mapped + books.view_bytes, books.addresses.taken());
@@ -386,7 +394,7 @@ impl Drop for Store {
     /// The shell has waited for the work on freed blocks; any other is the caller's to finish.
     fn drop(&mut self) {
         let books = self.books.get_mut();
-        books.chunks.values().for_each(|chunk| persist(|| self.source.give(chunk)));
+        books.chunks.values().for_each(|(chunk, _)| persist(|| self.source.give(chunk)));
         books.leftovers.extend(books.pages.values());
         let mut mapped = Vec::from_iter(std::mem::take(&mut books.views).into_values());
         mapped.extend(books.pages.iter().map(|(&at, &page)| (at, vec![page])));

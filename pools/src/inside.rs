@@ -1,0 +1,63 @@
+//! What a binding needs to show a pool through a framework's own statistics. Not part of the stable interface.
+#![allow(missing_docs, reason = "`bindings/python/umpool/_torch/library.h` documents the same in C")]
+
+use crate::Block;
+use std::ptr::NonNull;
+use umpool_providers::Result;
+
+/// The figures that can be read without a lock.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Account {
+    pub held_bytes: usize,
+    pub peak_held_bytes: usize,
+    /// `usize::MAX` for none.
+    pub limit_bytes: usize,
+    pub provider_calls: u64,
+    /// Rises when a request does not fit at the first try.
+    pub shortages: u64,
+}
+
+/// Held memory: one chunk, or pages side by side.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[repr(C)]
+pub struct Holding {
+    pub address: usize,
+    pub size: usize,
+    /// Whether it is kept for blocks of up to 1 MiB.
+    pub is_small: bool,
+}
+
+/// Free memory that no trim can release, since it shares a page or a chunk with other blocks.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[repr(C)]
+pub struct Stranded {
+    pub bytes: usize,
+    pub holes: usize,
+}
+
+impl Stranded {
+    pub(crate) fn add(&mut self, bytes: usize) {
+        self.bytes += bytes;
+        self.holes += (bytes > 0) as usize;
+    }
+}
+
+pub trait Inside {
+    fn account(&self) -> Account;
+
+    /// In address order. Only a provider with streams is sure to have them listed.
+    fn holdings(&self) -> Vec<Holding>;
+
+    /// Where the bytes of a stitched block lie in the holdings. Any other block has no pieces.
+    fn pieces(&self, ptr: NonNull<u8>) -> Vec<Block>;
+
+    /// In large holdings, and in small ones. `None` if the pool's kind cannot tell.
+    fn stranded(&self) -> Option<[Stranded; 2]>;
+
+    /// Has `settled` name this live block, once it is freed and waits for no recorded use and no holder.
+    fn watch(&self, ptr: NonNull<u8>) -> Result<()>;
+
+    /// Ends the waits that are over, and gives the addresses of the watched blocks that had them, each once.
+    fn settled(&self) -> Vec<usize>;
+}
