@@ -29,12 +29,14 @@ class Allocator final : public Receiver {
   }
 
   C10_NOINLINE void free_natively(void *block) {
-    unprofiled([&] { native_deleter(block); });
+    call_native([&] { native_deleter(block); });
+    // It frees shared tensors as it allocates. Taking other devices' locks then could deadlock.
+    if (is_in_native) return;
     for (auto &device : devices) device->follow_native(block);
   }
 
   static void release(void *block) {
-    if (block && !only->free_pooled(block)) only->free_natively(block);
+    if (block && !is_forked && !only->free_pooled(block)) only->free_natively(block);
   }
 
   static c10::DataPtr owning(void *block, DeviceIndex index) { return {block, block, release, {c10::DeviceType::CUDA, index}}; }

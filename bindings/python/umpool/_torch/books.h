@@ -91,7 +91,7 @@ class Books {
     history.add(TraceEntry::FREE_REQUESTED, span_of(block, request.size), request.stream, left.context);
     if (noted.is_watched) leaving.emplace(block, std::move(left)), has_leaving = true;
     else record_completion(block, left);
-    // A failure means a broken context or a forked child, and the block then stays live.
+    // A failure means a broken context, and the block then stays live.
     if (std::ranges::all_of(noted.bare_streams, [&](CUDAStream stream) { return record_use(pool, block, stream); }))
       (void)umpool_free_owned(pool, block);
   }

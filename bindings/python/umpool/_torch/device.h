@@ -2,6 +2,7 @@
 // Each of the two gives its cache back before the other fails.
 #pragma once
 #include <c10/core/impl/GPUTrace.h>
+#include <c10/util/ScopeExit.h>
 #include <c10/util/ThreadLocalDebugInfo.h>
 
 #include "books.h"
@@ -9,9 +10,13 @@
 #include "routes.h"
 
 namespace umpool {
-// Makes a call to the native allocator that the profiler does not hear of, since that one's totals leave the pool out.
+// Whether this thread is in `call_native`, and so may hold the native allocator's lock for one device.
+inline thread_local bool is_in_native = false;
+
+// The profiler does not hear of the call, since the native allocator's totals leave the pool out.
 template <class Call>
-auto unprofiled(Call call) {
+auto call_native(Call call) {
+  auto leave = c10::make_scope_exit([was = std::exchange(is_in_native, true)] { is_in_native = was; });
   c10::DebugInfoGuard guard(c10::memoryProfilingEnabled() ? std::make_shared<c10::ThreadLocalDebugInfo>() : nullptr);
   return call();
 }
@@ -92,7 +97,7 @@ class Device {
     budget.limit_native(pool());
     void *block = nullptr;
     try {
-      block = unprofiled(allocate);
+      block = call_native(allocate);
     } catch (const c10::OutOfMemoryError &) {
     }
     follow_native(block);

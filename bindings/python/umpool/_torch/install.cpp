@@ -1,11 +1,22 @@
 // Puts PyTorch on umpool. `docs/pytorch.md` explains the parts.
+#include <pthread.h>
+
 #include "allocator.h"
 #include "pinned.h"
 
 namespace {
+// PyTorch silently keeps an allocator of a higher priority, and its own one's differs between releases. The lowest that
+// works lets the program replace ours in turn.
+template <class Allocator, class Get, class Set>
+void enrol(Allocator *allocator, Get get, Set set) {
+  for (int priority = 0; priority <= UINT8_MAX; priority++)
+    if (set(c10::kCUDA, allocator, priority); get(c10::kCUDA) == allocator) return;
+}
+
 void set(umpool::caching::CUDAAllocator *allocator) {
   umpool::caching::allocator = allocator;
-  c10::SetAllocator(c10::DeviceType::CUDA, allocator);
+  enrol(allocator, c10::GetAllocator, c10::SetAllocator);
+  pthread_atfork(nullptr, nullptr, [] { umpool::is_forked = umpool::caching::get()->initialized(); });
 }
 }  // namespace
 
@@ -18,7 +29,7 @@ extern "C" C10_EXPORT const char *umpool_torch_install() {
     TORCH_CHECK(!native->initialized(), "it is too late to install umpool: PyTorch has started CUDA");
     auto *pinned = new umpool::Pinned(*at::getHostAllocator(at::kCUDA));
     set(new umpool::Allocator(*native));
-    at::setHostAllocator(at::kCUDA, pinned);
+    enrol(pinned, at::getHostAllocator, at::setHostAllocator);
     return nullptr;
   } catch (const c10::Error &error) {
     return (failure = error.what_without_backtrace()).c_str();

@@ -84,8 +84,9 @@ class Pinned final : public at::HostAllocator {
     if (began) (change > 0 ? growths : releases).increase((Clock::now() - *began) / std::chrono::microseconds(1));
   }
 
-  // This runs in destructors. A failure means a broken context or a forked child, and the block then stays live.
+  // This runs in destructors. A failure means a broken context, and the block then stays live.
   static void release(void *address) {
+    if (is_forked) return;
     std::lock_guard lock(only->mutex);
     Block &block = only->blocks.at(address);
     umpool_pool *pool = only->opened;

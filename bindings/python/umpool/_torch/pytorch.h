@@ -25,6 +25,9 @@ using caching::TraceEntry;
 // A call stack, if any was gathered.
 using Context = std::shared_ptr<c10::GatheredContext>;
 
+// Whether this is the child of a process that had started CUDA. It frees nothing: another thread may have held any lock.
+inline bool is_forked = false;
+
 // The places in a StatArray.
 enum Class { ALL, SMALL, LARGE };
 inline Class class_of(size_t size) { return size <= 1 << 20 ? SMALL : LARGE; }

@@ -33,7 +33,7 @@ class Receiver : public Forwarder {
     Dropped opened;
     check(umpool_device_pool(c10::cuda::current_device(), &opened.pool));
     check(umpool_ipc_open(&handle, &opened.block, nullptr));
-    return {opened.block, [this, opened](void *) { close_dropped(opened); }};
+    return {opened.block, [this, opened](void *) { is_forked ? void() : close_dropped(opened); }};
   }
 
   void emptyCache(Id id) override {

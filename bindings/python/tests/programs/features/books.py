@@ -246,8 +246,8 @@ def cpp_functions():
     empty(30 * MIB), cuda.empty_cache()
     assert ctypes.c_int64.in_dll(library, "mapped_bytes").value == cuda.memory_reserved()
     answers = [library.base_holds(ctypes.c_void_p(block.data_ptr()), ctypes.c_size_t(len(block))) for block in kept[2:]]
-    answers += [library.cache_info_fits(), library.raw_calls_pair()]
-    assert all(answer & 0xFF for answer in answers)
+    answers += [library.cache_info_fits(), library.raw_calls_pair(), library.is_registered()]
+    assert all(answer & 0xFF for answer in answers), answers
     return (ctypes.c_int64 * 3).in_dll(library, "events")[:]
 
 
@@ -345,6 +345,7 @@ def threads_use_everything_at_once():
                 del blocks[chance.randrange(7)]
             chance.choice([cuda.memory_stats, cuda.memory_snapshot, *[int] * 30])()
 
+    cuda.init()
     pools, streams = [], [cuda.Stream() for _ in range(4)]
     cuda.memory._record_memory_history(stacks="python")
     threads = [threading.Thread(target=work, args=(number,)) for number in range(4)]
