@@ -2,6 +2,7 @@
 #![allow(missing_docs, clippy::missing_safety_doc, reason = "the header is the documentation")]
 
 mod blocks;
+mod cupy;
 mod devices;
 mod errors;
 mod lookup;

@@ -35,9 +35,6 @@ for _name, _result, *_arguments in (
     ("free", c_int, c_void_p, c_void_p),
     ("alloc_async", c_void_p, c_void_p, c_size_t, c_size_t, c_void_p),
     ("free_async", c_int, c_void_p, c_void_p, c_void_p),
-    ("client_create", c_uint64),
-    ("alloc_owned", c_void_p, c_void_p, c_size_t, c_size_t, c_void_p, c_uint64),
-    ("free_owned", c_int, c_void_p, c_void_p),
     ("trim", c_int, c_void_p, c_size_t),
     ("set_limit", c_int, c_void_p, c_size_t),
     ("on_out_of_memory", c_int, c_void_p, Handler, c_void_p),
@@ -46,7 +43,9 @@ for _name, _result, *_arguments in (
     ("stats_prometheus", c_char_p, c_void_p),
     ("stat", c_int, c_void_p, c_char_p, POINTER(c_uint64)),
     ("private_pinned_pool", c_int, c_uint32, POINTER(c_void_p)),
-    ("private_take_cached", c_void_p, c_void_p, c_size_t, c_size_t, c_void_p, c_uint64),
+    ("private_cupy_limit", c_int, c_void_p, c_int, c_size_t),
+    ("private_cupy_used", c_size_t, c_int),
+    ("private_cupy_take", c_void_p, c_void_p, c_size_t, c_int),
     ("private_account", Account, c_void_p),
 ):
     _function = getattr(c, f"umpool_{_name}")

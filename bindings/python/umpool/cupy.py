@@ -30,7 +30,7 @@ class MemoryPool:
         if index not in self._devices:
             from ._cupy_memory import Device
 
-            self._devices.setdefault(index, Device(index, self._earlier.get_limit))
+            self._devices.setdefault(index, Device(index, self._earlier.get_limit()))
         return self._devices[index]
 
     def malloc(self, size: int) -> Any:
@@ -66,6 +66,7 @@ class MemoryPool:
     def set_limit(self, size: int | None = None, fraction: float | None = None) -> None:
         """Limits CuPy's memory, and not PyTorch's, to a size or to a fraction of the device's."""
         self._earlier.set_limit(size, fraction)
+        self._device().set_limit(self.get_limit())
 
     def get_limit(self) -> int:
         """The limit from `set_limit` or CUPY_GPU_MEMORY_LIMIT, or 0."""
