@@ -42,14 +42,21 @@ impl<T: Pod> Buffer<T> {
     /// Allocates `len` zeros, aligned to at least `align`.
     pub fn zeroed_aligned(pool: &Arc<dyn Pool>, len: usize, align: usize) -> Result<Self> {
         let align = if align == 0 || align.is_power_of_two() { align.max(align_of::<T>()) } else { align };
-        let ptr = pool.alloc_zeroed(len, size_of::<T>(), align)?.cast();
-        Ok(Self { pool: pool.clone(), ptr, len, is_mapped: false, last_stream: None })
+        // SAFETY: the block is new, and zeroed.
+        pool.alloc_zeroed(len, size_of::<T>(), align).map(|block| unsafe { Self::own(pool, block, len) })
+    }
+
+    /// # Safety
+    /// The block is the caller's, from that pool, and fits the values. None is read before it is written.
+    pub(crate) unsafe fn own(pool: &Arc<dyn Pool>, block: NonNull<u8>, len: usize) -> Self {
+        Self { pool: pool.clone(), ptr: block.cast(), len, is_mapped: false, last_stream: None }
     }
 
     /// Allocates a copy of `values`.
     pub fn from_slice(pool: &Arc<dyn Pool>, values: &[T]) -> Result<Self> {
-        let ptr = pool.alloc(size_of_val(values), align_of::<T>())?.cast();
-        let mut buffer = Self { pool: pool.clone(), ptr, len: values.len(), is_mapped: false, last_stream: None };
+        let block = pool.alloc(size_of_val(values), align_of::<T>())?;
+        // SAFETY: the block is new, and is written next.
+        let mut buffer = unsafe { Self::own(pool, block, values.len()) };
         buffer.write(0, values)?;
         Ok(buffer)
     }

@@ -27,6 +27,8 @@ mod ipc;
 pub mod opencl3_0_12;
 mod platform;
 mod pool_set;
+#[cfg(any(feature = "cuda", feature = "opencl"))]
+mod span;
 
 pub use allocator::PoolAllocator;
 pub use buffer::{Buffer, Mapped};
@@ -48,4 +50,7 @@ pub use umpool_providers::{
 };
 
 #[doc(hidden)]
-pub use umpool_pools::{concrete, inside};
+pub use {
+    config::Recipe,
+    umpool_pools::{Recording, concrete, inside},
+};

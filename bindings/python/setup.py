@@ -1,4 +1,4 @@
-"""Builds the C library with cargo, and puts it and its header in the package.
+"""Builds the C library and the preload with cargo, and puts them and the header in the package.
 
 UMPOOL_PREBUILD names versions of PyTorch, as `prebuild.py` takes them, whose subclass the package is to bring.
 """
@@ -24,20 +24,11 @@ class BuildWithLibrary(build_py):
         # An earlier build may have left files that no longer belong.
         shutil.rmtree(Path(self.build_lib, "umpool"), ignore_errors=True)
         super().run()
-        command = [
-            "cargo",
-            "build",
-            "--release",
-            "--locked",
-            "-p",
-            "umpool-c",
-            "--message-format=json-render-diagnostics",
-        ]
-        messages = map(json.loads, subprocess.check_output(command, cwd=ROOT).splitlines())
-        library = next(
-            name for message in messages for name in message.get("filenames", []) if name.endswith("/libumpool.so")
-        )
-        for file in (library, ROOT / "bindings/c/include/umpool.h", *ROOT.glob("LICENSE-*")):
+        command = ["cargo", "build", "--release", "--locked", "-p", "umpool-c", "-p", "umpool-cuda"]
+        output = subprocess.check_output([*command, "--message-format=json-render-diagnostics"], cwd=ROOT)
+        built = [name for line in output.splitlines() for name in json.loads(line).get("filenames", [])]
+        libraries = [name for name in built if Path(name).match("libumpool*.so")]
+        for file in (*libraries, ROOT / "bindings/c/include/umpool.h", *ROOT.glob("LICENSE-*")):
             shutil.copy(file, Path(self.build_lib, "umpool"))
         if PREBUILD:
             script = Path(__file__).with_name("prebuild.py")

@@ -1,5 +1,7 @@
 //! Makes a pool of each kind. No other module knows them all.
 
+use crate::budget::Budget;
+use crate::inside::Inside;
 use crate::shell::Shell;
 use crate::siblings::{self, Supply};
 use crate::source::Source;
@@ -19,13 +21,22 @@ fn publish<S: Strategy>(shell: Arc<Shell<S>>) -> Arc<dyn Pool> {
 impl PoolParams {
     /// Opens the pool. It takes no memory yet.
     pub fn build(&self, provider: Arc<dyn Provider>) -> Result<Arc<dyn Pool>> {
-        let source = self.source(provider)?;
+        self.build_on(self.source(provider, None)?)
+    }
+
+    /// Opens a pool on the same memory as `other`. Unless it has a limit of its own, that of `other` covers both.
+    #[doc(hidden)]
+    pub fn build_beside(&self, provider: Arc<dyn Provider>, other: &dyn Pool) -> Result<Arc<dyn Pool>> {
+        self.build_on(self.source(provider, other.inside().map(Inside::budget))?)
+    }
+
+    fn build_on(&self, source: Source) -> Result<Arc<dyn Pool>> {
         let pool: Arc<dyn Pool> = match self.kind() {
             PoolKind::Jemalloc => publish(jemalloc::Jemalloc::open(source, &self.values)?),
             PoolKind::Disjoint => {
                 publish(Arc::new(Shell::new(disjoint::Disjoint::new(source, &self.values, &self.shared_limit)?)))
             }
-            PoolKind::Proxy => publish(Arc::new(Shell::new(proxy::Proxy::new(source)))),
+            PoolKind::Proxy => publish(Arc::new(Shell::new(proxy::Proxy::new(source, self.values.cache)))),
             PoolKind::Stream => publish(Arc::new(Shell::new(stream::StreamOrdered::new(source, &self.values)?))),
         };
         log::debug!("opened a {pool:?}");
@@ -35,11 +46,11 @@ impl PoolParams {
     /// Opens a `jemalloc` pool that logs nothing and that `lookup` does not know: the global allocator's.
     #[doc(hidden)]
     pub fn build_private(&self, provider: Arc<dyn Provider>) -> Result<Arc<Shell<jemalloc::Jemalloc>>> {
-        jemalloc::Jemalloc::open(self.source(provider)?, &self.values)
+        jemalloc::Jemalloc::open(self.source(provider, None)?, &self.values)
     }
 
-    fn source(&self, provider: Arc<dyn Provider>) -> Result<Source> {
+    fn source(&self, provider: Arc<dyn Provider>, budget: Option<Arc<Budget>>) -> Result<Source> {
         self.validate()?;
-        Source::new(provider, &self.values)
+        Source::new(provider, &self.values, budget)
     }
 }

@@ -1,8 +1,9 @@
-//! What a binding needs to show a pool through a framework's own statistics. Not part of the stable interface.
+//! What a binding needs to put a pool in the place of another allocator. Not part of the stable interface.
 #![allow(missing_docs, reason = "`bindings/python/umpool/_torch/library.h` documents the same in C")]
 
 use crate::Block;
-use std::ptr::NonNull;
+use crate::budget::Budget;
+use std::{ptr::NonNull, sync::Arc};
 use umpool_providers::Result;
 
 /// The figures that can be read without a lock.
@@ -45,6 +46,17 @@ impl Stranded {
 
 pub trait Inside {
     fn account(&self) -> Account;
+
+    fn budget(&self) -> Arc<Budget>;
+
+    /// Whether the address is the pool's, live or not. As for `holdings`, the provider needs streams.
+    fn covers(&self, address: usize) -> bool;
+
+    /// Like `Pool::trim`, but it waits for no work, and so keeps what that uses.
+    fn release(&self, keep_bytes: usize) -> Result<()>;
+
+    /// For when the provider's context is destroyed. Every later call is refused, and a drop releases nothing.
+    fn abandon(&self);
 
     /// In address order. Only a provider with streams is sure to have them listed.
     fn holdings(&self) -> Vec<Holding>;

@@ -5,6 +5,7 @@
 //! Plain types, `params` and `sync` are at the bottom, then `source` and `strategy`, then the shell and each kind, and
 //! `build` on top of them all.
 
+mod budget;
 mod build;
 mod contract;
 mod disjoint;
@@ -39,6 +40,8 @@ pub use nest::nest;
 pub use params::{PoolKind, PoolParams};
 pub use pool::{Block, OutOfMemoryHandler, Pool};
 pub use record::Recorder;
+#[doc(hidden)]
+pub use record::Recording;
 pub use registry::{PointerProperties, free, lookup, register};
 pub use scope::Scope;
 pub use shared_limit::SharedLimit;

@@ -12,7 +12,7 @@ choices! {
         Jemalloc = "jemalloc",
         /// Buckets of slabs, with the parameters of UMF's disjoint pool.
         Disjoint = "disjoint",
-        /// Every call goes to the provider.
+        /// Each block is a chunk of its own, from the provider.
         Proxy = "proxy",
         /// Stream-ordered good fit with page stitching, for GPU tensors and buffers.
         Stream = "stream",
@@ -51,6 +51,11 @@ settings! {
         contract: Contract as Plain = Contract::StreamOrdered, for Jemalloc | Disjoint | Proxy | Stream;
         /// When memory that was freed under the owner-stream contract can go to others; `WhenFull` by default.
         owner_stream_reuse: OwnerStreamReuse as Plain = OwnerStreamReuse::WhenFull, for Jemalloc | Disjoint | Proxy | Stream;
+        /// Whether `alloc_async` may give a stream a block that it has just freed, on any memory. The host must then
+        /// wait for the stream before it touches the block. Off by default; a `stream` pool on a device always does so.
+        reuse_on_stream: bool as Plain = false, for Jemalloc | Disjoint | Proxy | Stream;
+        /// The most bytes of freed blocks to keep, for later requests of about their size; 0 by default.
+        cache: usize as Size = 0, for Proxy;
         /// The largest step by which a pool grows when it grows by chunks; 64 MiB by default.
         chunk_size: usize as Size = 64 << 20, for Jemalloc | Stream;
         /// How many arenas threads are spread over; 0, the default, is one for each processor.

@@ -241,6 +241,25 @@ pub unsafe trait Pool: Any + Send + Sync {
         Ok(())
     }
 
+    /// Forgets a block that is a whole chunk. The caller gives it back to the driver.
+    ///
+    /// # Safety
+    /// The caller owns the block.
+    #[doc(hidden)]
+    unsafe fn disown(&self, _ptr: NonNull<u8>) -> Result<()> {
+        lacks()
+    }
+
+    /// Like `alloc_async` under `reuse_on_stream`, but it gives nothing unless `stream` has freed a block of about this
+    /// size that may still have work pending.
+    ///
+    /// # Safety
+    /// As for `alloc_async`. The host waits for the stream before it touches the block.
+    #[doc(hidden)]
+    unsafe fn reuse(&self, _size: usize, _align: usize, _stream: Stream) -> Result<Option<NonNull<u8>>> {
+        Ok(None)
+    }
+
     /// A built-in pool's inner figures, for the bindings.
     #[doc(hidden)]
     fn inside(&self) -> Option<&dyn Inside> {

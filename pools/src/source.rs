@@ -1,5 +1,6 @@
 //! A pool's account with its provider: the limit, the bytes held, padding for alignment, and what is cleared.
 
+use crate::budget::Budget;
 use crate::contract::clearing_of;
 use crate::epochs::Epochs;
 use crate::inside::{Account, Holding};
@@ -28,9 +29,11 @@ pub struct Source {
     pub(crate) info: ProviderInfo,
     pub(crate) contract: Contract,
     pub(crate) reuse: OwnerStreamReuse,
+    /// Whether a stream's freed blocks may go back to it, even though the host can touch them.
+    pub(crate) reuse_on_stream: bool,
     pub(crate) epochs: Epochs,
     origin: Origin,
-    limit: AtomicUsize,
+    budget: Arc<Budget>,
     held: AtomicUsize,
     peak: AtomicUsize,
     calls: AtomicU64,
@@ -64,7 +67,8 @@ pub(crate) fn or_if_short<T>(first: Result<T>, then: impl FnOnce(Error) -> Resul
 }
 
 impl Source {
-    pub(crate) fn new(provider: Arc<dyn Provider>, values: &Values) -> Result<Self> {
+    /// A pool that has no limit of its own shares `budget`, if that is given.
+    pub(crate) fn new(provider: Arc<dyn Provider>, values: &Values, budget: Option<Arc<Budget>>) -> Result<Self> {
         let (info, limit) = (provider.info().clone(), values.limit.bytes(provider.info())?);
         let is_sane = info.alignment.is_power_of_two() && info.max_alignment.is_power_of_two() && info.granularity > 0;
         if !is_sane || info.alignment > info.max_alignment.min(4096) {
@@ -75,12 +79,13 @@ impl Source {
         let source = Self {
             contract: values.contract,
             reuse: values.owner_stream_reuse,
+            reuse_on_stream: values.reuse_on_stream,
             epochs: Epochs::new(),
-            origin: if info.survives_fork { Origin::ANY } else { Origin::here() },
+            origin: if info.survives_fork { Origin::any() } else { Origin::here() },
             chunks: provider.streams().map(|_| Lock::new(BTreeMap::new())),
             provider,
             info,
-            limit: AtomicUsize::new(limit.unwrap_or(usize::MAX)),
+            budget: budget.filter(|_| limit.is_none()).unwrap_or_else(|| Arc::new(Budget::new(limit))),
             held: AtomicUsize::new(0),
             peak: AtomicUsize::new(0),
             calls: AtomicU64::new(0),
@@ -104,17 +109,26 @@ impl Source {
         self.origin = Origin::here();
     }
 
+    /// From now on it is as in a forked child: every call is refused, and none reaches the provider.
+    pub(crate) fn abandon(&self) {
+        self.origin.end();
+    }
+
     #[inline(always)]
     pub(crate) fn is_forked(&self) -> bool {
         self.origin.is_forked()
     }
 
     pub(crate) fn limit(&self) -> Option<usize> {
-        Some(self.limit.load(Relaxed)).filter(|&limit| limit != usize::MAX)
+        Some(self.budget.limit()).filter(|&limit| limit != usize::MAX)
     }
 
     pub(crate) fn set_limit(&self, limit: Option<usize>) {
-        self.limit.store(limit.unwrap_or(usize::MAX), Relaxed);
+        self.budget.set_limit(limit);
+    }
+
+    pub(crate) fn budget(&self) -> &Arc<Budget> {
+        &self.budget
     }
 
     pub(crate) fn held(&self) -> usize {
@@ -123,7 +137,7 @@ impl Source {
 
     /// How much more the limit allows.
     pub(crate) fn room(&self) -> usize {
-        self.limit.load(Relaxed).saturating_sub(self.held())
+        self.budget.room()
     }
 
     pub(crate) fn peak(&self) -> usize {
@@ -157,7 +171,7 @@ impl Source {
         Account {
             held_bytes: self.held(),
             peak_held_bytes: self.peak(),
-            limit_bytes: self.limit.load(Relaxed),
+            limit_bytes: self.budget.limit(),
             provider_calls: self.calls(),
             shortages: self.shortages.load(Relaxed),
         }
@@ -172,13 +186,23 @@ impl Source {
         self.chunks.iter().for_each(|chunks| _ = chunks.lock().insert(chunk.padded_address, chunk.padded_size));
     }
 
+    fn unlist(&self, chunk: &Chunk) {
+        self.chunks.iter().for_each(|chunks| _ = chunks.lock().remove(&chunk.padded_address));
+    }
+
+    pub(crate) fn has_chunk_at(&self, address: usize) -> bool {
+        let end =
+            |chunks: &Lock<BTreeMap<_, _>>| chunks.lock().range(..=address).next_back().map(|(at, size)| at + size);
+        self.chunks.as_ref().and_then(end).is_some_and(|end: usize| address < end)
+    }
+
     fn over_limit() -> Error {
         Error::new(ErrorKind::OutOfMemory, "the pool is at its limit")
     }
 
     /// Whether an empty pool would have room for this much.
     pub(crate) fn could_hold(&self, size: usize) -> bool {
-        size <= self.limit.load(Relaxed).min(self.info.capacity.unwrap_or(usize::MAX))
+        size <= self.budget.limit().min(self.info.capacity.unwrap_or(usize::MAX))
     }
 
     /// Refuses a growth that cannot succeed. Asking page by page would take long, and on the OS would not even fail.
@@ -194,13 +218,12 @@ impl Source {
 
     /// Makes a call that gains `size` bytes, if the limit allows.
     pub(crate) fn gain<T>(&self, size: usize, call: impl FnOnce() -> Result<T>) -> Result<T> {
-        let charge = |held: usize| held.checked_add(size).filter(|&held| held <= self.limit.load(Relaxed));
-        let before = self.held.fetch_update(Relaxed, Relaxed, charge).map_err(|_| Self::over_limit())?;
-        let gained = self.call(call);
+        self.budget.spend(size).then_some(()).ok_or_else(Self::over_limit)?;
+        let (before, gained) = (self.held.fetch_add(size, Relaxed), self.call(call));
         if gained.is_ok() {
             self.peak.fetch_max(before + size, Relaxed);
         } else {
-            self.held.fetch_sub(size, Relaxed);
+            self.refund(size);
             self.refusals.fetch_add(1, Relaxed);
         }
         gained
@@ -208,9 +231,12 @@ impl Source {
 
     /// Makes a call that gives `size` bytes back.
     pub(crate) fn lose(&self, size: usize, call: impl FnOnce() -> Result<()>) -> Result<()> {
-        self.call(call)?;
+        self.call(call).map(|()| self.refund(size))
+    }
+
+    fn refund(&self, size: usize) {
         self.held.fetch_sub(size, Relaxed);
-        Ok(())
+        self.budget.refund(size);
     }
 
     pub(crate) fn take(&self, size: usize, align: usize) -> Result<Chunk> {
@@ -248,10 +274,20 @@ impl Source {
         )
     }
 
+    /// Stops counting a chunk, which someone else will return.
+    pub(crate) fn disown(&self, chunk: &Chunk) -> Result<()> {
+        if chunk.address != chunk.padded_address {
+            return Err(Error::unsupported("the block does not start its chunk"));
+        }
+        self.unlist(chunk);
+        self.refund(chunk.padded_size);
+        Ok(())
+    }
+
     /// Returns a chunk that holds no live block and no pending work. After an error it is still held.
     pub(crate) fn give(&self, chunk: &Chunk) -> Result<()> {
         // The provider may give this address to another thread as soon as it has it back.
-        self.chunks.iter().for_each(|chunks| _ = chunks.lock().remove(&chunk.padded_address));
+        self.unlist(chunk);
         // SAFETY: the pointer and size are those of one `alloc`, and pools return only idle chunks, once.
         let free = || unsafe { self.provider.free(pointer(chunk.padded_address), chunk.padded_size) };
         self.lose(chunk.padded_size, free).inspect_err(|_| self.list(chunk))

@@ -101,6 +101,11 @@ pub trait Strategy: Send + Sync + 'static {
 
     fn free(&self, address: usize) -> Result<()>;
 
+    /// As in `Pool`.
+    fn disown(&self, _address: usize) -> Result<()> {
+        Err(Error::unsupported("this pool's blocks are not whole chunks"))
+    }
+
     /// Marks an unmarked block or the reverse, and gives its size.
     fn mark(&self, address: usize, marked: bool) -> Result<usize>;
 
@@ -128,6 +133,11 @@ pub trait Strategy: Send + Sync + 'static {
 
     fn stranded(&self) -> Option<[Stranded; 2]> {
         None
+    }
+
+    /// Whether the address is one that it has reserved for pages.
+    fn reserves(&self, _address: usize) -> bool {
+        false
     }
 
     /// Runs in place of `drop` where nothing may be released, as in a forked child.

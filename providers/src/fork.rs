@@ -7,23 +7,33 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 
 /// The process in which something was made.
-#[derive(Clone, Copy, Debug)]
-pub struct Origin(u32);
+#[derive(Debug)]
+pub struct Origin {
+    /// The first generation that cannot use it.
+    end: AtomicU32,
+}
 
 impl Origin {
     /// For what every child gets a working copy of.
-    pub const ANY: Self = Self(u32::MAX);
+    pub fn any() -> Self {
+        Self { end: u32::MAX.into() }
+    }
 
     /// This process.
     pub fn here() -> Self {
         count_forks();
-        Self(GENERATION.load(Relaxed))
+        Self { end: (GENERATION.load(Relaxed) + 1).into() }
+    }
+
+    /// Makes this process count as a child too.
+    pub fn end(&self) {
+        self.end.store(0, Relaxed);
     }
 
     /// Whether this process descends from that one.
     #[inline(always)]
-    pub fn is_forked(self) -> bool {
-        GENERATION.load(Relaxed) > self.0
+    pub fn is_forked(&self) -> bool {
+        GENERATION.load(Relaxed) >= self.end.load(Relaxed)
     }
 }
 

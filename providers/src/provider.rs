@@ -120,6 +120,13 @@ impl ProviderInfo {
     }
 }
 
+/// # Safety
+/// The stream is alive and not capturing.
+unsafe fn wait_for(streams: Option<&dyn Streams>, stream: Stream) -> Result<()> {
+    // SAFETY: the caller's promise.
+    streams.map_or(Ok(()), |streams| unsafe { streams.record(stream) }?.synchronize())
+}
+
 /// A source of chunks of one kind of memory. Only `info`, `alloc` and `free` are required.
 ///
 /// A *range* below is memory inside one live chunk or mapping of this provider, which nothing else uses during the
@@ -165,6 +172,26 @@ pub unsafe trait Provider: Any + Send + Sync {
         // SAFETY: the host may touch this memory, and the caller vouches for both sides.
         unsafe { to.copy_from_nonoverlapping(from, len) };
         Ok(())
+    }
+
+    /// Like `fill`, but in the order of `stream`. The default waits for it.
+    ///
+    /// # Safety
+    /// The stream is alive, and the bytes are a range for its work.
+    #[doc(hidden)]
+    unsafe fn fill_on(&self, ptr: NonNull<u8>, byte: u8, len: usize, stream: Stream) -> Result<()> {
+        // SAFETY: the caller's promise, and the stream's earlier work is done.
+        unsafe { wait_for(self.streams(), stream).and_then(|()| self.fill(ptr, byte, len)) }
+    }
+
+    /// The same for `copy`, between two ranges.
+    ///
+    /// # Safety
+    /// As for `fill_on`, and the ranges do not overlap.
+    #[doc(hidden)]
+    unsafe fn copy_on(&self, to: NonNull<u8>, from: NonNull<u8>, len: usize, stream: Stream) -> Result<()> {
+        // SAFETY: as above.
+        unsafe { wait_for(self.streams(), stream).and_then(|()| self.copy(to, from, len)) }
     }
 
     /// Copies from the host.

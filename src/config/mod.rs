@@ -3,10 +3,12 @@
 mod kinds;
 mod open;
 mod parse;
+mod recipes;
 mod show;
 
-use crate::{Error, Limit, PoolParams, ProviderParams, Result, Value};
+use crate::{DriverContext, Error, Limit, PoolParams, ProviderParams, Result, Value};
 pub use kinds::{Settings, register_pool_kind, register_provider_kind};
+pub use recipes::Recipe;
 use std::{io::Read, path::Path};
 
 const MAX_BYTES: usize = 1 << 20;
@@ -125,6 +127,22 @@ impl Config {
             }
         }
         self
+    }
+
+    /// Makes each provider of the context's driver use it, instead of a shared one. A provider's `device` is then its
+    /// place in the context. It is an error if the config has no such provider.
+    pub fn with_context(mut self, context: &DriverContext) -> Result<Self> {
+        let mut is_used = false;
+        for provider in &mut self.providers {
+            if let Spec::BuiltIn(params) = &mut provider.spec
+                && params.kind() == context.kind()
+            {
+                (*params, is_used) = (params.clone().context(context.clone()), true);
+            }
+        }
+        let unused =
+            || Error::input(format!("the config has no provider of kind {}, which the context is for", context.kind()));
+        is_used.then_some(self).ok_or_else(unused)
     }
 }
 

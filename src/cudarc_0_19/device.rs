@@ -5,7 +5,7 @@ use super::visits::Visits;
 use super::{bound, despite_old_errors, failed, handle, kept};
 use crate::{Error, MemoryKind, Pool, Result, Stream};
 use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, DeviceRepr, DeviceSlice, LaunchArgs, PushKernelArg};
-use cudarc::driver::{DriverError, SyncOnDrop, ValidAsZeroBits, sys::CUdeviceptr, sys::CUresult};
+use cudarc::driver::{DriverError, SyncOnDrop, ValidAsZeroBits, result, sys::CUdeviceptr, sys::CUresult};
 use std::{fmt, ptr::NonNull, sync::Arc};
 
 /// Device memory for `len` values of `T`, allocated and freed in the order of its home stream.
@@ -44,6 +44,32 @@ impl<T: DeviceRepr> DeviceBuffer<T> {
         let mut buffer = unsafe { Self::uninit(pool, stream, values.len()) }?;
         stream.memcpy_htod(values, &mut buffer).map_err(|error| failed("cuMemcpyHtoDAsync", error))?;
         Ok(buffer)
+    }
+
+    /// Changes the number of values, on the home stream. New ones are zeros. After an error it is as it was.
+    pub fn resize(&mut self, len: usize) -> Result<()>
+    where
+        T: ValidAsZeroBits,
+    {
+        if len == self.len {
+            return Ok(());
+        }
+        // SAFETY: the copy and the fill together write every value.
+        let mut new = unsafe { Self::uninit(&self.pool, &self.home, len) }?;
+        let (kept, stream) = (len.min(self.len) * size_of::<T>(), self.home.cu_stream());
+        let (to, (from, end)) = (new.ptr.addr().get() as CUdeviceptr, self.begin(&self.home, false));
+        despite_old_errors(self.home.context(), || {
+            self.home.context().bind_to_thread()?;
+            // SAFETY: the ranges lie in the two blocks, and the home stream comes after every write of the old one.
+            unsafe {
+                result::memcpy_dtod_async(to, from, kept, stream)?;
+                result::memset_d8_async(to + kept as CUdeviceptr, 0, len * size_of::<T>() - kept, stream)
+            }
+        })
+        .map_err(|error| failed("cuMemcpyDtoDAsync", error))?;
+        drop(end);
+        std::mem::swap(self, &mut new);
+        Ok(())
     }
 
     /// Allocates on `stream` and writes nothing.
@@ -161,6 +187,12 @@ impl<T> fmt::Debug for DeviceBuffer<T> {
 pub struct KernelArg<'a> {
     ptr: CUdeviceptr,
     _end: SyncOnDrop<'a>,
+}
+
+impl KernelArg<'_> {
+    pub(super) fn moved_by(self, bytes: usize) -> Self {
+        Self { ptr: self.ptr + bytes as CUdeviceptr, ..self }
+    }
 }
 
 // SAFETY: the argument is a device pointer, which outlives the builder.

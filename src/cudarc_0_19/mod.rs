@@ -19,6 +19,7 @@
 mod device;
 mod pinned;
 mod uses;
+mod views;
 mod visits;
 
 use crate::{Context, DriverContext, Error, ErrorKind, ProviderKind, Result, Stream};
@@ -26,12 +27,17 @@ use cudarc::driver::{CudaContext, CudaStream, DriverError, sys::CUresult};
 pub use device::{DeviceBuffer, KernelArg};
 pub use pinned::PinnedBuffer;
 use std::sync::Arc;
+pub use views::{DeviceView, DeviceViewMut};
 
 /// Ready pools in the caller's context, which they keep alive. Each call makes new pools, so keep the result.
 pub fn context(context: &Arc<CudaContext>) -> Result<Context> {
+    driver_context(context).map(Context::from_driver)
+}
+
+/// The caller's context, kept alive, for [`Config::with_context`](crate::Config::with_context).
+pub fn driver_context(context: &Arc<CudaContext>) -> Result<DriverContext> {
     // SAFETY: the handle is valid while its owner lives.
     unsafe { DriverContext::from_raw(ProviderKind::Cuda, context.cu_ctx().cast(), Some(context.clone())) }
-        .map(Context::from_driver)
 }
 
 fn handle(stream: &CudaStream) -> Stream {

@@ -104,6 +104,7 @@ fn the_other_kinds_keep_order() {
     }
     holds_for(PoolParams::new(PoolKind::Jemalloc).owner_stream_reuse(OwnerStreamReuse::WhenDone));
     holds_for(PoolParams::new(PoolKind::Disjoint).limit(Limit::Bytes(400 * MIB)));
+    holds_for(PoolParams::new(PoolKind::Proxy).cache(100 * MIB).reuse_on_stream(true));
 }
 
 #[test]

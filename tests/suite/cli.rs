@@ -225,3 +225,16 @@ fn stress_runs_each_pool_of_a_config_under_its_limit() {
     assert!(outcomes.iter().all(|outcome| outcome["seed"] == 7 && outcome["error"].is_null()));
     assert_eq!(shell.run(&["stress", "--seconds", "0"]).0, 2);
 }
+
+#[test]
+fn run_refuses_a_config_that_it_cannot_use() {
+    let shell = Shell::new();
+    shell.write("wrong.toml", "[providers.gpu]\nkind = 'cdua'");
+    for (config, cause) in
+        [("sim.toml", "no pool on CUDA"), ("wrong.toml", "wrong.toml:2"), ("missing.toml", "missing.toml")]
+    {
+        let (status, _, errors) = shell.run(&["run", "--config", config, "--", "true"]);
+        assert!(status == 2 && errors.contains(cause), "{errors}");
+    }
+    assert_eq!(shell.run(&["run"]).0, 2);
+}

@@ -25,9 +25,12 @@ mod overlap;
 mod owners;
 mod process;
 mod providers;
+mod proxy;
 mod recording;
 mod regions;
 mod snapshots;
 mod stitching;
 mod streams;
 mod support;
+#[cfg(feature = "opencl")]
+mod svm;

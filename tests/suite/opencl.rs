@@ -35,7 +35,7 @@ impl Rig {
             .unwrap()
     }
 
-    fn add(&self, data: *mut u32, len: usize, value: u32, after: &[opencl3::types::cl_event]) {
+    pub fn add(&self, data: *mut u32, len: usize, value: u32, after: &[opencl3::types::cl_event]) {
         let mut launch = ExecuteKernel::new(&self.add);
         unsafe {
             launch
@@ -109,27 +109,6 @@ fn an_out_of_order_queue_has_no_stream_id() {
         CommandQueue::create_default(&rig.context, CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE).unwrap(),
     );
     assert!(unsafe { pool.provider().streams().unwrap().identify(Stream::from_raw(queue.get())) }.is_err());
-}
-
-#[test]
-#[ignore = "needs OpenCL"]
-fn an_svm_buffer_follows_its_queues() {
-    use umpool::opencl3_0_12::{SvmBuffer, context};
-    let mut rig = Rig::new();
-    let pool = context(&rig.context).unwrap().device_pool(0).unwrap();
-    let [mut kept, mut dropped] = [(); 2].map(|()| SvmBuffer::from_slice(&pool, &[1u32; 1024]).unwrap());
-    std::mem::forget(kept.map().unwrap());
-    let gate = Event::new(opencl3::event::create_user_event(rig.context.get()).unwrap());
-    for buffer in [&mut kept, &mut dropped] {
-        rig.add(buffer.on(&rig.queue).unwrap(), 1024, 10, &[gate.get()]);
-    }
-    drop(dropped);
-    rig.queue = Arc::new(CommandQueue::create_default(&rig.context, 0).unwrap());
-    rig.add(kept.on(&rig.queue).unwrap(), 1024, 100, &[]);
-    let pending = pool.stats().pending_bytes;
-    opencl3::event::set_user_event_status(gate.get(), opencl3::event::CL_COMPLETE).unwrap();
-    assert_eq!((pending, &kept.map().unwrap()[..]), (4096, &[111; 1024][..]));
-    assert!(kept.on(&Rig::new().queue).is_err());
 }
 
 #[test]

@@ -152,3 +152,17 @@ fn the_default_streams_of_two_contexts_are_two_streams() {
         assert_eq!(sim(&pool).violations(), [""; 0]);
     }
 }
+
+#[test]
+fn a_block_that_its_stream_takes_again_still_waits_for_its_first_owner() {
+    for params in every_kind() {
+        let (pool, stream) = (on_sim(params.reuse_on_stream(true)), sim_stream(1));
+        let first = unsafe { pool.alloc_async(MIB, 0, stream) }.unwrap();
+        sim(&pool).launch(stream, first, MIB);
+        unsafe { pool.free_async(first, stream) }.unwrap();
+        assert_eq!(unsafe { pool.alloc_async(MIB, 0, stream) }.unwrap(), first);
+        unsafe { pool.free(first) }.unwrap();
+        sim(&pool).reuse(pool.alloc(MIB, 0).unwrap(), MIB, None);
+        assert_eq!(sim(&pool).violations(), [""; 0]);
+    }
+}

@@ -1,4 +1,4 @@
-/* umpool: memory pools for CUDA, OpenCL and host memory. MIT OR Apache-2.0.
+/* umpool: memory pools for CUDA, OpenCL and host memory. MIT OR Apache-2.0. C++ has umpool.hpp too.
  *
  * Any thread may call any function. One that returns int gives 0 on success, and otherwise an umpool_error_kind.
  * One that returns a pointer gives NULL on failure. A failed call changes nothing.
@@ -46,10 +46,16 @@ int umpool_last_native_code(void); /* the driver's or the OS's own code, or 0 */
 int umpool_open(const char *config_text, umpool_set **out);
 /* A NULL path means the file that UMPOOL_CONFIG names. */
 int umpool_open_file(const char *path, umpool_set **out);
+/* The same, with each provider of one driver, "cuda" or "opencl", in your own CUcontext or cl_context, which must
+ * outlive the set. A provider's device is then its place in that context. */
+int umpool_open_in(const char *config_text, const char *driver, void *context, umpool_set **out);
+int umpool_open_file_in(const char *path, const char *driver, void *context, umpool_set **out);
 /* The pool is valid until the set is closed. */
 int umpool_get(umpool_set *, const char *name, umpool_pool **out);
 /* The name of the pool at this place in the config, or NULL past the last. */
 const char *umpool_name(umpool_set *, size_t index);
+/* Its name in the config, which errors give too. */
+const char *umpool_pool_name(umpool_pool *);
 /* The provider's kind and the kind of its memory, such as "cuda device". */
 const char *umpool_memory(umpool_pool *);
 /* Releases all memory, live blocks included. Work on those, and graphs, must be finished. */
@@ -109,6 +115,7 @@ int umpool_ipc_close(void *block);
  *
  * Stream-ordered, as in cudaFreeAsync: you order all use of a block before its free, on the freeing stream.
  * Others get the block after that stream's work, and the pool may make their streams wait for it.
+ * Memory that the host can touch comes with no work pending, unless the pool has reuse_on_stream = true.
  * In a pool with contract = "owner_stream", these two calls stand for the next two, with one client. */
 void *umpool_alloc_async(umpool_pool *, size_t size, size_t align, void *stream);
 int umpool_free_async(umpool_pool *, void *block, void *stream);
@@ -155,7 +162,8 @@ int umpool_end_capture(umpool_pool *, void *stream);
 int umpool_trim(umpool_pool *, size_t keep_bytes);
 /* SIZE_MAX means no limit. */
 int umpool_set_limit(umpool_pool *, size_t limit_bytes);
-/* The handler runs, with no lock held, before an out-of-memory error. It may free blocks: the request is tried again. */
+/* The handler runs, with no lock held, before an out-of-memory error. It may free blocks: the request is tried again.
+ * A C++ exception that it throws is destroyed, with a warning. umpool.hpp passes it on instead. */
 int umpool_on_out_of_memory(umpool_pool *, void (*handler)(size_t requested_bytes, void *user), void *user);
 
 /* live_bytes, live_blocks, pending_bytes, held_bytes, peak_held_bytes, largest_free_bytes, provider_calls,

@@ -3,8 +3,8 @@
 //! PyTorch may use the same pool, so CuPy's bytes are counted and limited here. CuPy itself calls `take_cached` and
 //! `give`, with Python's lock held, so neither waits for the device or runs a handler.
 
-use crate::errors::{block, guard, required, status};
-use crate::sets::Handle;
+use crate::errors::{guard, required, status};
+use crate::sets::{Handle, block_in};
 use api::{Client, Error, ErrorKind, Result, Stream};
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::{c_int, c_void};
@@ -82,7 +82,9 @@ pub unsafe extern "C" fn umpool_private_cupy_take(stream: Stream, size: usize, d
     const ALIGN: usize = 512;
     // SAFETY: the stream is CuPy's current one.
     let alloc = |handle: &Handle, client| unsafe { handle.pool.alloc_owned(size, ALIGN, stream, client) }.map(Some);
-    block(|| take(device, size, alloc)?.ok_or_else(|| Error::new(ErrorKind::OutOfMemory, "CuPy is at its limit")))
+    block_in(None, || {
+        take(device, size, alloc)?.ok_or_else(|| Error::new(ErrorKind::OutOfMemory, "CuPy is at its limit"))
+    })
 }
 
 #[unsafe(no_mangle)]

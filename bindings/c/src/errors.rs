@@ -2,9 +2,8 @@
 
 use api::{Error, ErrorKind, Result};
 use std::cell::RefCell;
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ffi::{CStr, CString, c_char, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::ptr::NonNull;
 
 const INTERNAL: c_int = 10;
 
@@ -57,11 +56,6 @@ fn remember(text: String, kind: c_int, native_code: c_int) -> c_int {
 #[inline]
 pub fn status(work: impl FnOnce() -> Result<()>) -> c_int {
     guard(work).err().unwrap_or(0)
-}
-
-#[inline]
-pub fn block(work: impl FnOnce() -> Result<NonNull<u8>>) -> *mut c_void {
-    guard(work).map_or(std::ptr::null_mut(), |block| block.as_ptr().cast())
 }
 
 #[inline]

@@ -9,5 +9,6 @@ mod lookup;
 mod private;
 mod sets;
 mod sharing;
+mod shield;
 mod stats;
 mod streams;

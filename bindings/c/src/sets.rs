@@ -1,12 +1,13 @@
 //! Opening and closing pools.
 
-use crate::errors::{c_string, required, status, string};
+use crate::errors::{c_string, guard, required, status, string};
 use api::concrete::{JemallocPool, StreamPool};
-use api::{Config, Pool, PoolSet, Result};
+use api::{Config, DriverContext, Error, Pool, PoolSet, Result};
 use std::any::Any;
-use std::ffi::{CString, OsStr, c_char, c_int};
+use std::ffi::{CString, OsStr, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStrExt;
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 /// An `umpool_pool`. It knows the pool's own type, so that calls can inline the fast paths.
@@ -36,6 +37,26 @@ impl Handle {
     }
 }
 
+/// Like `guard`, for a call on a pool, which an error then names.
+#[inline]
+fn guard_in<T>(handle: Option<&Handle>, work: impl FnOnce() -> Result<T>) -> Result<T, c_int> {
+    #[cold]
+    fn named(error: Error, handle: Option<&Handle>) -> Error {
+        handle.into_iter().fold(error, |error, handle| error.context(format_args!("pool `{}`", handle.name())))
+    }
+    guard(|| work().map_err(|error| named(error, handle)))
+}
+
+#[inline]
+pub fn status_in(handle: Option<&Handle>, work: impl FnOnce() -> Result<()>) -> c_int {
+    guard_in(handle, work).err().unwrap_or(0)
+}
+
+#[inline]
+pub fn block_in(handle: Option<&Handle>, work: impl FnOnce() -> Result<NonNull<u8>>) -> *mut c_void {
+    guard_in(handle, work).map_or(std::ptr::null_mut(), |block| block.as_ptr().cast())
+}
+
 pub fn start_logging() {
     let _ = env_logger::Builder::from_env(env_logger::Env::new().filter_or("UMPOOL_LOG", "warn")).try_init();
 }
@@ -62,17 +83,61 @@ fn open(out: Out<'_, *mut Set>, pools: impl FnOnce() -> Result<PoolSet>) -> c_in
     })
 }
 
+/// # Safety
+/// `text` is a C string or null.
+unsafe fn from_text(text: *const c_char) -> Result<Config> {
+    // SAFETY: the caller's promise.
+    Config::parse(&unsafe { string(text) }?.to_string_lossy())
+}
+
+/// # Safety
+/// `path` is a C string or null.
+unsafe fn from_file(path: *const c_char) -> Result<Config> {
+    // SAFETY: the caller's promise.
+    unsafe { string(path) }
+        .map_or_else(|_| Config::from_env(), |path| Config::from_path(OsStr::from_bytes(path.to_bytes())))
+}
+
+/// # Safety
+/// `driver` is a C string or null, and the context is that driver's and outlives the pools.
+unsafe fn open_in(config: Config, driver: *const c_char, context: *mut c_void) -> Result<PoolSet> {
+    // SAFETY: the caller's promise.
+    let context = unsafe { DriverContext::from_raw(string(driver)?.to_string_lossy().parse()?, context, None) }?;
+    config.with_context(&context)?.open()
+}
+
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn umpool_open(config_text: *const c_char, out: Out<'_, *mut Set>) -> c_int {
-    // SAFETY: the caller passes a C string.
-    open(out, || Config::parse(&unsafe { string(config_text) }?.to_string_lossy())?.open())
+pub unsafe extern "C" fn umpool_open(text: *const c_char, out: Out<'_, *mut Set>) -> c_int {
+    // SAFETY: the caller's promise.
+    open(out, || unsafe { from_text(text) }?.open())
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn umpool_open_file(path: *const c_char, out: Out<'_, *mut Set>) -> c_int {
-    // SAFETY: the caller passes a C string or null.
-    let path = unsafe { string(path) }.map(|path| OsStr::from_bytes(path.to_bytes()));
-    open(out, || path.map_or_else(|_| Config::from_env(), Config::from_path)?.open())
+    // SAFETY: the caller's promise.
+    open(out, || unsafe { from_file(path) }?.open())
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn umpool_open_in(
+    text: *const c_char,
+    driver: *const c_char,
+    context: *mut c_void,
+    out: Out<'_, *mut Set>,
+) -> c_int {
+    // SAFETY: the caller's promise.
+    open(out, || unsafe { open_in(from_text(text)?, driver, context) })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn umpool_open_file_in(
+    path: *const c_char,
+    driver: *const c_char,
+    context: *mut c_void,
+    out: Out<'_, *mut Set>,
+) -> c_int {
+    // SAFETY: the caller's promise.
+    open(out, || unsafe { open_in(from_file(path)?, driver, context) })
 }
 
 #[unsafe(no_mangle)]
@@ -89,6 +154,11 @@ pub unsafe extern "C" fn umpool_get(set: Option<&Set>, name: *const c_char, out:
 #[unsafe(no_mangle)]
 pub extern "C" fn umpool_name(set: Option<&Set>, index: usize) -> *const c_char {
     set.and_then(|set| set.handles.get(index)).map_or(std::ptr::null(), |handle| handle.name.as_ptr())
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn umpool_pool_name(handle: Option<&Handle>) -> *const c_char {
+    handle.map_or(std::ptr::null(), |handle| handle.name.as_ptr())
 }
 
 #[unsafe(no_mangle)]

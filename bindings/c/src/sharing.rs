@@ -1,7 +1,7 @@
 //! Blocks shared between processes.
 
 use crate::errors::{required, status};
-use crate::sets::{Handle, Out};
+use crate::sets::{Handle, Out, status_in};
 use api::{Error, IpcBlock, IpcHandle};
 use std::collections::BTreeMap;
 use std::ffi::c_int;
@@ -22,7 +22,7 @@ pub unsafe extern "C" fn umpool_ipc_export(
     ptr: Option<NonNull<u8>>,
     out: Out<'_, Bytes>,
 ) -> c_int {
-    status(|| {
+    status_in(handle, || {
         // SAFETY: the header passes the conditions on.
         required(out)?.write(unsafe { IpcHandle::export(&required(handle)?.pool, required(ptr)?) }?.to_bytes());
         Ok(())

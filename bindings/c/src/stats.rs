@@ -1,7 +1,8 @@
 //! Limits and statistics.
 
-use crate::errors::{c_string, guard, required, status, string};
-use crate::sets::{Handle, Out, Set};
+use crate::errors::{c_string, guard, required, string};
+use crate::sets::{Handle, Out, Set, status_in};
+use crate::shield;
 use api::{Error, ErrorKind, PoolSet, Result};
 use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int, c_void};
@@ -9,32 +10,32 @@ use std::sync::Arc;
 
 #[unsafe(no_mangle)]
 pub extern "C" fn umpool_trim(handle: Option<&Handle>, keep_bytes: usize) -> c_int {
-    status(|| required(handle)?.pool.trim(keep_bytes))
+    status_in(handle, || required(handle)?.pool.trim(keep_bytes))
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn umpool_set_limit(handle: Option<&Handle>, limit_bytes: usize) -> c_int {
-    status(|| required(handle)?.pool.set_limit(Some(limit_bytes)))
+    status_in(handle, || required(handle)?.pool.set_limit(Some(limit_bytes)))
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn umpool_on_out_of_memory(
     handle: Option<&Handle>,
-    handler: Option<unsafe extern "C" fn(usize, *mut c_void)>,
+    handler: Option<shield::Handler>,
     user: *mut c_void,
 ) -> c_int {
-    status(|| {
+    status_in(handle, || {
         let (handler, user) = (required(handler)?, user as usize);
         // SAFETY: the caller promises that the handler may be called with `user`, from any thread.
         required(handle)?
             .pool
-            .on_out_of_memory(Arc::new(move |state| unsafe { handler(state.requested_bytes, user as _) }))
+            .on_out_of_memory(Arc::new(move |state| unsafe { shield::call(handler, state.requested_bytes, user as _) }))
     })
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn umpool_stat(handle: Option<&Handle>, name: *const c_char, out: Out<'_, u64>) -> c_int {
-    status(|| {
+    status_in(handle, || {
         // SAFETY: the caller passes a C string.
         let (stats, name) = (required(handle)?.pool.stats(), unsafe { string(name) }?.to_string_lossy());
         let value = stats.get(&name).or((name == "limit_bytes").then_some(u64::MAX)).ok_or_else(|| {
@@ -48,7 +49,7 @@ pub unsafe extern "C" fn umpool_stat(handle: Option<&Handle>, name: *const c_cha
 
 #[unsafe(no_mangle)]
 pub extern "C" fn umpool_reset_peaks(handle: Option<&Handle>) -> c_int {
-    status(|| required(handle).map(|handle| handle.pool.reset_peaks()))
+    status_in(handle, || required(handle).map(|handle| handle.pool.reset_peaks()))
 }
 
 fn text_of(set: Option<&Set>, render: impl FnOnce(&PoolSet) -> Result<String>) -> *const c_char {

@@ -1,7 +1,7 @@
 //! Calls on streams, under either contract, and graph capture.
 
-use crate::errors::{block, required, status};
-use crate::sets::Handle;
+use crate::errors::required;
+use crate::sets::{Handle, block_in, status_in};
 use api::{Client, Scope, Stream};
 use std::ffi::{c_int, c_void};
 use std::ptr::NonNull;
@@ -14,7 +14,7 @@ pub unsafe extern "C" fn umpool_alloc_async(
     stream: Stream,
 ) -> *mut c_void {
     // SAFETY: the caller's promise.
-    block(|| unsafe {
+    block_in(handle, || unsafe {
         let handle = required(handle)?;
         match &handle.stream {
             Some(pool) => api::Pool::alloc_async(&**pool, size, align, stream),
@@ -27,7 +27,7 @@ pub unsafe extern "C" fn umpool_alloc_async(
 pub unsafe extern "C" fn umpool_free_async(handle: Option<&Handle>, ptr: Option<NonNull<u8>>, stream: Stream) -> c_int {
     let Some(ptr) = ptr else { return 0 };
     // SAFETY: the caller's promise.
-    status(|| unsafe {
+    status_in(handle, || unsafe {
         let handle = required(handle)?;
         match &handle.stream {
             Some(pool) => api::Pool::free_async(&**pool, ptr, stream),
@@ -50,14 +50,14 @@ pub unsafe extern "C" fn umpool_alloc_owned(
     client: Client,
 ) -> *mut c_void {
     // SAFETY: the caller's promise.
-    block(|| unsafe { required(handle)?.pool.alloc_owned(size, align, stream, client) })
+    block_in(handle, || unsafe { required(handle)?.pool.alloc_owned(size, align, stream, client) })
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn umpool_free_owned(handle: Option<&Handle>, ptr: Option<NonNull<u8>>) -> c_int {
     let Some(ptr) = ptr else { return 0 };
     // SAFETY: the caller's promise.
-    status(|| unsafe {
+    status_in(handle, || unsafe {
         let handle = required(handle)?;
         match &handle.stream {
             Some(pool) => api::Pool::free_owned(&**pool, ptr),
@@ -68,24 +68,24 @@ pub unsafe extern "C" fn umpool_free_owned(handle: Option<&Handle>, ptr: Option<
 
 #[unsafe(no_mangle)]
 pub extern "C" fn umpool_allow_peer(handle: Option<&Handle>, device: u32) -> c_int {
-    status(|| required(handle)?.pool.provider().allow_peer(device))
+    status_in(handle, || required(handle)?.pool.provider().allow_peer(device))
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn umpool_record_use(handle: Option<&Handle>, ptr: Option<NonNull<u8>>, stream: Stream) -> c_int {
     // SAFETY: the caller's promise.
-    status(|| unsafe { required(handle)?.pool.record_use(required(ptr)?, stream) })
+    status_in(handle, || unsafe { required(handle)?.pool.record_use(required(ptr)?, stream) })
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn umpool_stream_attach(handle: Option<&Handle>, stream: Stream) -> c_int {
     // SAFETY: the caller's promise.
-    status(|| unsafe { required(handle)?.pool.attach(stream, None) })
+    status_in(handle, || unsafe { required(handle)?.pool.attach(stream, None) })
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn umpool_stream_detach(handle: Option<&Handle>, stream: Stream) -> c_int {
-    status(|| required(handle)?.pool.detach(stream))
+    status_in(handle, || required(handle)?.pool.detach(stream))
 }
 
 #[unsafe(no_mangle)]
@@ -99,10 +99,10 @@ pub extern "C" fn umpool_scope_destroy(_scope: Option<Box<Scope>>) {}
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn umpool_begin_capture(handle: Option<&Handle>, stream: Stream, scope: Option<&Scope>) -> c_int {
     // SAFETY: the caller's promise.
-    status(|| unsafe { required(handle)?.pool.begin_capture(stream, &scope.cloned().unwrap_or_default()) })
+    status_in(handle, || unsafe { required(handle)?.pool.begin_capture(stream, &scope.cloned().unwrap_or_default()) })
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn umpool_end_capture(handle: Option<&Handle>, stream: Stream) -> c_int {
-    status(|| required(handle)?.pool.end_capture(stream))
+    status_in(handle, || required(handle)?.pool.end_capture(stream))
 }

@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import sysconfig
+from pathlib import Path
 
 from ._library import HERE, Error
 from ._pools import configure_devices
@@ -25,12 +26,31 @@ def _command(script: str) -> list[str] | None:
     return [sys.executable, script] if os.path.exists(script) or script == "-" else None
 
 
+def _extend(variable: str, item: str) -> None:
+    os.environ[variable] = os.pathsep.join(filter(None, [os.environ.get(variable), item]))
+
+
+def _preload(trace: str | None) -> None:
+    library = HERE / "libumpool_cuda.so"
+    # A space ends an entry of LD_PRELOAD, and not one of LD_LIBRARY_PATH.
+    if has_space := " " in str(library):
+        _extend("LD_LIBRARY_PATH", str(HERE))
+    _extend("LD_PRELOAD", library.name if has_space else str(library))
+    if trace:
+        os.environ["UMPOOL_TRACE"] = os.path.abspath(trace)
+        # The library takes a file that has rows for another process's.
+        if "{" not in trace and not Path(trace).is_fifo():
+            Path(trace).write_bytes(b"")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m umpool")
     run = parser.add_subparsers(required=True, dest="command").add_parser(
         "run", help="run a program with PyTorch and CuPy on umpool"
     )
     run.add_argument("--config", metavar="FILE", help="the config for the devices' pools [default: UMPOOL_CONFIG]")
+    run.add_argument("--preload", action="store_true", help="serve the CUDA allocations of all other libraries too")
+    run.add_argument("--trace", metavar="FILE", help="record those, for `umpool report`; it implies --preload")
     run.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module's name")
     run.add_argument("script", metavar="SCRIPT", help="a Python program, or a command such as torchrun")
     run.add_argument("arguments", nargs=argparse.REMAINDER, metavar="...")
@@ -42,6 +62,11 @@ def main() -> None:
     except Error as error:
         parser.exit(2, f"error: {error}\n")
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(HERE / "_startup"), os.environ.get("PYTHONPATH")]))
+    try:
+        if options.preload or options.trace:
+            _preload(options.trace)
+    except OSError as error:
+        parser.exit(2, f"error: cannot record to {options.trace}: {error.strerror}\n")
     try:
         command = [sys.executable, "-m", options.script] if options.is_module else _command(options.script)
         if command is None:

@@ -94,7 +94,7 @@ impl Disjoint {
             least_mask: source.info.alignment - 1,
             slab_alignment,
             max_poolable_size: values.max_poolable_size,
-            direct: Proxy::new(source),
+            direct: Proxy::new(source, 0),
         })
     }
 

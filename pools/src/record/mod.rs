@@ -52,18 +52,39 @@ impl Recorder {
 
     /// The same pool, with calls through the result recorded.
     pub fn record(&self, pool: Arc<dyn Pool>) -> Result<Arc<dyn Pool>> {
-        let device = pool.provider().info().device.unwrap_or(0).to_string();
+        Ok(self.start(pool.provider().info().device.unwrap_or(0))?.record(pool))
+    }
+
+    #[doc(hidden)]
+    pub fn start(&self, device: u32) -> Result<Arc<Recording>> {
+        let device = device.to_string();
         let fill = |text: &str| text.replace("{pid}", &std::process::id().to_string()).replace("{device}", &device);
         let path = self.path.to_str().map_or_else(|| self.path.clone(), |text| fill(text).into());
-        let queue = Queue::start(journal::Journal::open(path, self.flight_recorder as usize)?)?;
-        let recorded: Arc<dyn Pool> = Arc::new(Recorded { pool, queue });
+        Ok(Arc::new(Recording(Queue::start(journal::Journal::open(path, self.flight_recorder as usize)?)?)))
+    }
+}
+
+/// An open trace, which several pools can write to.
+#[doc(hidden)]
+pub struct Recording(Arc<Queue>);
+
+impl Recording {
+    pub fn record(self: &Arc<Self>, pool: Arc<dyn Pool>) -> Arc<dyn Pool> {
+        let recorded: Arc<dyn Pool> = Arc::new(Recorded { _recording: self.clone(), queue: self.0.clone(), pool });
         crate::register(&recorded);
-        Ok(recorded)
+        recorded
+    }
+}
+
+impl Drop for Recording {
+    fn drop(&mut self) {
+        self.0.stop();
     }
 }
 
 /// An allocation is noted after it is made and a free before, so no address is ever live twice in the trace.
 struct Recorded {
+    _recording: Arc<Recording>,
     pool: Arc<dyn Pool>,
     queue: Arc<Queue>,
 }
@@ -87,12 +108,6 @@ impl Recorded {
         self.queue.push(action, ptr.addr().get(), 0, stream);
         let still_live = |_: &Error| drop(self.pool.usable_size(ptr).map(|size| self.allocated(Ok(ptr), size, stream)));
         free().inspect_err(still_live)
-    }
-}
-
-impl Drop for Recorded {
-    fn drop(&mut self) {
-        self.queue.stop();
     }
 }
 
@@ -139,6 +154,18 @@ unsafe impl Pool for Recorded {
     unsafe fn free_owned(&self, ptr: NonNull<u8>) -> Result<()> {
         // SAFETY: the caller's promise is the same.
         self.freeing(ptr, None, || unsafe { self.pool.free_owned(ptr) })
+    }
+
+    unsafe fn disown(&self, ptr: NonNull<u8>) -> Result<()> {
+        // SAFETY: the caller's promise is the same. The address stays the caller's, so the note may come second.
+        unsafe { self.pool.disown(ptr) }.and_then(|()| self.freeing(ptr, None, || Ok(())))
+    }
+
+    unsafe fn reuse(&self, size: usize, align: usize, stream: Stream) -> Result<Option<NonNull<u8>>> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.pool.reuse(size, align, stream) }?
+            .map(|block| self.allocated(Ok(block), size, stream))
+            .transpose()
     }
 
     forward! {

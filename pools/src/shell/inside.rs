@@ -2,14 +2,31 @@
 
 use super::Shell;
 use crate::Block;
+use crate::budget::Budget;
 use crate::inside::{Account, Holding, Inside, Stranded};
 use crate::strategy::Strategy;
-use std::ptr::NonNull;
+use std::{ptr::NonNull, sync::Arc};
 use umpool_providers::Result;
 
 impl<S: Strategy> Inside for Shell<S> {
     fn account(&self) -> Account {
         self.strategy.source().account()
+    }
+
+    fn budget(&self) -> Arc<Budget> {
+        self.strategy.source().budget().clone()
+    }
+
+    fn covers(&self, address: usize) -> bool {
+        self.check_caller().is_ok() && (self.strategy.source().has_chunk_at(address) || self.strategy.reserves(address))
+    }
+
+    fn release(&self, keep_bytes: usize) -> Result<()> {
+        self.check_caller().and_then(|()| self.poll()).and_then(|()| self.strategy.release(keep_bytes))
+    }
+
+    fn abandon(&self) {
+        self.strategy.source().abandon();
     }
 
     fn holdings(&self) -> Vec<Holding> {

@@ -17,6 +17,9 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use umpool_providers::{Error, Event, Keep, Result, Stream, Streams};
 
+/// How many of a stream's latest frees `retake` looks at.
+const RETAKE_DEPTH: usize = 256;
+
 #[derive(Default)]
 struct Entry {
     size: usize,
@@ -36,6 +39,8 @@ struct Entry {
     owner: Option<Owner>,
     /// Whether only a clearing can show that work is done which even its owner must wait for.
     is_stray: bool,
+    /// The work that its last owner left pending, on the stream that has taken it again.
+    earlier_work: Option<(Stream, Arc<dyn Event>)>,
 }
 
 /// Events, each with the block that waits for it.
@@ -161,6 +166,42 @@ impl Ledger {
         Some(address)
     }
 
+    /// The latest freed blocks that wait for nothing but work on `stream`: each one's size, place in the queue and address.
+    fn waiting_for(&self, stream: Stream) -> impl Iterator<Item = (usize, usize, usize)> {
+        let queue = self.queues.get(&stream).filter(|_| !self.captures.are_announced());
+        let latest = queue.into_iter().flat_map(|queue| queue.iter().enumerate().rev().take(RETAKE_DEPTH));
+        latest.filter_map(|(index, &(_, address))| {
+            let entry = self.entries.get(&address)?;
+            let is_plain = entry.freed && entry.waits == 1 && !entry.needs_clearing && !entry.is_watched;
+            is_plain.then_some((entry.size, index, address))
+        })
+    }
+
+    /// Whether one of those is too small by less than half, as happens when a loop's sizes change.
+    pub(super) fn is_outgrown_by(&self, size: usize, stream: Stream) -> bool {
+        self.waiting_for(stream).any(|block| (size / 2 + 1..size).contains(&block.0))
+    }
+
+    /// Makes the smallest of them that suits the request live again. It is at most twice the size asked for.
+    pub(super) fn retake(&mut self, request: Request, stream: Stream, streams: &dyn Streams) -> Result<Option<usize>> {
+        let sizes = request.size..=2 * (request.last_byte() + 1);
+        let best =
+            self.waiting_for(stream).filter(|block| sizes.contains(&block.0) && block.2 % request.align == 0).min();
+        let Some(((size, index, address), queue)) = best.zip(self.queues.get_mut(&stream)) else { return Ok(None) };
+        let event = queue[index].0.clone();
+        // SAFETY: the stream is alive, and gets a wait only if it is not capturing. It needs one since its handle may
+        // have been another's.
+        unsafe {
+            let None = streams.capture(stream)? else { return Ok(None) };
+            event.order_before(stream)?;
+        }
+        queue.remove(index);
+        *self.entry(address) = Entry { size, earlier_work: Some((stream, event)), ..Entry::default() };
+        self.pending_bytes -= size;
+        self.pending_blocks -= 1;
+        Ok(Some(address))
+    }
+
     pub(super) fn last_parked(&self) -> Option<Epoch> {
         self.parked.last_epoch()
     }
@@ -191,7 +232,12 @@ impl Ledger {
             token.into_iter().for_each(|token| self.hold(address, token));
             (self.entry(address).needs_clearing, self.entry(address).is_stray) = (true, true);
         } else {
+            // On the stream that has taken the block again, one event can stand for both owners' work.
+            let earlier = self.entry(address).earlier_work.clone().filter(|earlier| earlier.0 == stream);
+            // SAFETY: the stream is alive and not capturing. As in `retake`, its handle may have been another's.
+            earlier.iter().try_for_each(|(_, event)| unsafe { event.order_before(stream) })?;
             self.record(&[address], stream, streams)?;
+            earlier.inspect(|_| self.entry(address).earlier_work = None);
         }
         Ok(())
     }
@@ -240,6 +286,9 @@ impl Ledger {
         }
         if let Some(token) = self.entry(address).token.take().and_then(others_keep) {
             self.hold(address, &token);
+        }
+        if let Some((stream, event)) = self.entry(address).earlier_work.take() {
+            self.enqueue(address, stream, event);
         }
         self.entry(address).freed = true;
         self.pending_bytes += self.entry(address).size;
@@ -341,7 +390,7 @@ impl Ledger {
                 |entry: &&mut Entry| entry.waits == 0 && !entry.lent && entry.token.is_none() && entry.uses.is_empty();
             let Some(entry) = self.entries.get_mut(&address).filter(is_idle) else { return false };
             let Entry { freed, size, .. } = *entry;
-            if entry.is_watched && !freed {
+            if (entry.is_watched || entry.earlier_work.is_some()) && !freed {
                 return false;
             }
             self.settled.extend(std::mem::take(&mut entry.is_watched).then_some(address));

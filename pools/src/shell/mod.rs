@@ -303,6 +303,18 @@ unsafe impl<S: Strategy> Pool for Shell<S> {
         self.with_ledger(|ledger| ledger.set_lent(&*self.strategy, ptr.addr().get(), lent))
     }
 
+    unsafe fn disown(&self, ptr: NonNull<u8>) -> Result<()> {
+        self.check_caller().and_then(|()| self.strategy.disown(ptr.addr().get()))
+    }
+
+    unsafe fn reuse(&self, size: usize, align: usize, stream: Stream) -> Result<Option<NonNull<u8>>> {
+        let (request, stream) = (self.request(size, align)?, self.resolve(stream)?);
+        match self.strategy.ordered().and_then(|_| self.strategy.take_on(size, align, stream)) {
+            Some(address) => Ok(Some(to_pointer(address))),
+            None => self.retake(request, stream),
+        }
+    }
+
     fn inside(&self) -> Option<&dyn Inside> {
         Some(self)
     }

@@ -6,6 +6,7 @@ use crate::source::{is_short, pointer};
 use crate::strategy::Strategy;
 use std::cell::Cell;
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use umpool_providers::{Error, OutOfMemory, Result};
 
@@ -69,9 +70,10 @@ impl<S: Strategy> Shell<S> {
         is_short(&error).then(|| source.note_shortage());
         let release = || if size <= source.limit().unwrap_or(usize::MAX) { self.strategy.release(0) } else { Ok(()) };
         let wait = || if may_wait { self.wait_for_work().map(drop) } else { Ok(()) };
-        // Another pool's memory is no help against this one's limit.
+        // Another pool's memory is no help against this one's limit, unless that is theirs together.
         let ask = |may_wait| {
-            (source.refusals() > refusals).then(|| siblings::ask(Supply::of(&source.provider), self, may_wait));
+            (source.refusals() > refusals || Arc::strong_count(source.budget()) > 1)
+                .then(|| siblings::ask(Supply::of(&source.provider), self, may_wait));
             Ok(())
         };
         let handle = || {

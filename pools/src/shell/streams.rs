@@ -3,10 +3,14 @@
 use super::Shell;
 use super::captures::Announced;
 use super::ledger::Ledger;
+use crate::source::pointer;
 use crate::strategy::{Request, Strategy};
 use crate::{Pool, Scope};
 use std::ptr::NonNull;
 use umpool_providers::{Error, Keep, Result, Stream, Streams};
+
+/// Blocks up to this size are rounded to a power of two, and larger ones by no more than this or a quarter.
+const MOST_ROUNDING: usize = 32 << 20;
 
 impl<S: Strategy> Shell<S> {
     pub(super) fn streams(&self) -> Option<&dyn Streams> {
@@ -57,6 +61,19 @@ impl<S: Strategy> Shell<S> {
         entered.map(|()| block).inspect_err(|_| drop(self.strategy.free(address)))
     }
 
+    /// Takes a block that the ledger holds back for this stream's work alone. If those are a little too small, it
+    /// takes a new one of a round size, which will suit later requests too.
+    pub(super) fn retake(&self, request: Request, stream: Stream) -> Result<Option<NonNull<u8>>> {
+        let Some(streams) = self.streams() else { return Ok(None) };
+        let (found, is_outgrown) = self.with_ledger(|ledger| {
+            let found = ledger.retake(request, stream, streams)?;
+            Ok((found, found.is_none() && ledger.is_outgrown_by(request.size, stream)))
+        })?;
+        let most = request.size.next_power_of_two();
+        let size = request.size.next_multiple_of(most.min(MOST_ROUNDING).max(most / 8));
+        Ok(found.or_else(|| is_outgrown.then(|| self.strategy.alloc(Request { size, ..request }).ok())?).map(pointer))
+    }
+
     #[inline(never)]
     pub(super) fn alloc_on(&self, size: usize, align: usize, stream: Stream) -> Result<NonNull<u8>> {
         let request = self.request(size, align)?;
@@ -64,6 +81,9 @@ impl<S: Strategy> Shell<S> {
         match (self.strategy.ordered(), self.scope_of(stream, streams)?) {
             (Some(ordered), scope) => {
                 self.insist(size, scope.is_none(), || ordered.alloc_on(request, stream, scope.as_ref(), None))
+            }
+            (None, None) if self.strategy.source().reuse_on_stream => {
+                self.retake(request, stream)?.map_or_else(|| self.alloc(size, align), Ok)
             }
             (None, None) => self.alloc(size, align),
             (None, Some(scope)) => {

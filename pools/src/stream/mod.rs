@@ -48,8 +48,9 @@ impl StreamOrdered {
         }
         let (source, starts, total) = (Arc::new(source), Arc::new(Starts::new()?), Arc::<Total>::default());
         Ok(Self {
-            // The host does not wait in a stream's order, so memory that it can touch is held back by the shell instead.
-            is_ordered: source.info.memory == MemoryKind::Device && source.provider.streams().is_some(),
+            // The host does not wait in a stream's order unasked, so the shell holds back memory that it can touch.
+            is_ordered: (source.info.memory == MemoryKind::Device || source.reuse_on_stream)
+                && source.provider.streams().is_some(),
             domains: Domains::new(Domain::new(source.clone(), starts.clone(), total.clone(), values, unit)?),
             store: Store::new(source.clone(), starts.clone(), values, unit),
             turns: Turns::new(),
@@ -193,6 +194,10 @@ impl Strategy for StreamOrdered {
 
     fn holdings(&self) -> Vec<Holding> {
         self.store.holdings()
+    }
+
+    fn reserves(&self, address: usize) -> bool {
+        self.store.reserves(address)
     }
 
     fn pieces(&self, address: usize) -> Vec<Block> {

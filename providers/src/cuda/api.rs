@@ -56,6 +56,20 @@ pub(super) struct AccessDesc {
 #[repr(C)]
 pub(super) struct IpcMemHandle(pub [u8; 64]);
 
+/// One of the driver's calls. Where `libumpool_cuda.so` stands in for it, that library says where the driver's own is.
+///
+/// # Safety
+/// `T` is the type of a pointer to that function.
+unsafe fn symbol<T: Copy>(library: &libloading::Library, name: &str) -> Option<T> {
+    let process = libloading::os::unix::Library::this();
+    // SAFETY: the caller's promise, and that library's call takes and gives any function's address.
+    unsafe {
+        let found = *library.get::<Handle>(name).ok()?;
+        let unpooled = process.get::<extern "C" fn(Handle) -> Handle>("umpool_private_unpooled");
+        Some(std::mem::transmute_copy(&unpooled.map_or(found, |unpooled| unpooled(found))))
+    }
+}
+
 macro_rules! entry_points {
     ($($name:ident $($version:literal)? ($($argument:ty),*);)+) => {
         #[allow(non_snake_case, reason = "the driver's names")]
@@ -70,15 +84,15 @@ macro_rules! entry_points {
 
         impl Api {
             fn resolve(library: libloading::Library) -> Result<Self, &'static str> {
-                Ok(Self {
-                    // SAFETY: the signature is the driver's own for this symbol, and the library stays loaded.
-                    $($name: *unsafe { library.get(concat!(stringify!($name) $(, $version)?)) }.or(Err(stringify!($name)))?,)+
-                    // SAFETY: as above.
-                    cuStreamGetGreenCtx: unsafe { library.get("cuStreamGetGreenCtx") }.ok().map(|symbol| *symbol),
-                    // SAFETY: as above.
-                    cuCtxRecordEvent: unsafe { library.get("cuCtxRecordEvent") }.ok().map(|symbol| *symbol),
-                    _library: library,
-                })
+                // SAFETY: each signature is the driver's own for that symbol, and the library stays loaded.
+                unsafe {
+                    Ok(Self {
+                        $($name: symbol(&library, concat!(stringify!($name) $(, $version)?)).ok_or(stringify!($name))?,)+
+                        cuStreamGetGreenCtx: symbol(&library, "cuStreamGetGreenCtx"),
+                        cuCtxRecordEvent: symbol(&library, "cuCtxRecordEvent"),
+                        _library: library,
+                    })
+                }
             }
         }
     };

@@ -6,11 +6,12 @@ mod queues;
 mod streams;
 
 use crate::{
-    Access, DriverContext, Error, ErrorKind, MemoryKind, Provider, ProviderInfo, ProviderParams, Result, Streams, lock,
+    Access, DriverContext, Error, ErrorKind, MemoryKind, Provider, ProviderInfo, ProviderParams, Result, Stream,
+    Streams, lock,
 };
 pub(crate) use context::{create_context, devices};
 use handles::{EVENT, Owned, cl};
-use opencl3::types::{CL_BLOCKING, cl_command_queue, cl_event};
+use opencl3::types::{CL_BLOCKING, CL_NON_BLOCKING, cl_command_queue, cl_event};
 use opencl3::{command_queue as queue, device::Device, memory};
 use std::ptr::{NonNull, null};
 use std::{collections::HashMap, sync::Arc, sync::Mutex};
@@ -96,23 +97,27 @@ unsafe impl Provider for Svm {
     }
 
     unsafe fn fill(&self, ptr: NonNull<u8>, byte: u8, len: usize) -> Result<()> {
-        if len == 0 {
-            return Ok(());
-        }
-        // SAFETY: the caller vouches for the range, and the pattern outlives the wait.
-        self.run("clEnqueueSVMMemFill", |queue| unsafe {
-            queue::enqueue_svm_mem_fill(queue, ptr.as_ptr().cast(), (&raw const byte).cast(), 1, len, 0, null())
-        })
+        let _turn = lock(&self.turn);
+        // SAFETY: the caller vouches for the range.
+        unsafe { queues::fill(self.queue.raw(), ptr, byte, len) }?.iter().try_for_each(queues::wait)
     }
 
     unsafe fn copy(&self, to: NonNull<u8>, from: NonNull<u8>, len: usize) -> Result<()> {
-        if len == 0 {
-            return Ok(());
-        }
+        let _turn = lock(&self.turn);
         // SAFETY: the caller vouches for both sides, and the call blocks.
-        self.run("clEnqueueSVMMemcpy", |queue| unsafe {
-            queue::enqueue_svm_mem_cpy(queue, CL_BLOCKING, to.as_ptr().cast(), from.as_ptr().cast(), len, 0, null())
-        })
+        unsafe { queues::copy(self.queue.raw(), CL_BLOCKING, to, from, len) }?.iter().try_for_each(queues::wait)
+    }
+
+    unsafe fn fill_on(&self, ptr: NonNull<u8>, byte: u8, len: usize, stream: Stream) -> Result<()> {
+        let _turn = lock(&self.turn);
+        // SAFETY: the caller's promise.
+        unsafe { queues::fill(queues::resolve(stream, &self.queue), ptr, byte, len) }.map(drop)
+    }
+
+    unsafe fn copy_on(&self, to: NonNull<u8>, from: NonNull<u8>, len: usize, stream: Stream) -> Result<()> {
+        let _turn = lock(&self.turn);
+        // SAFETY: the caller's promise.
+        unsafe { queues::copy(queues::resolve(stream, &self.queue), CL_NON_BLOCKING, to, from, len) }.map(drop)
     }
 
     unsafe fn map(&self, ptr: NonNull<u8>, len: usize) -> Result<()> {

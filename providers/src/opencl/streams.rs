@@ -2,9 +2,9 @@
 
 use super::Svm;
 use super::handles::{EVENT, Owned, QUEUE, cl};
-use super::queues::{create_queue, wait};
+use super::queues::{create_queue, resolve, wait};
 use crate::{Error, Event, OwnedStream, Result, Stream, Streams, lock};
-use opencl3::types::{cl_command_queue, cl_device_id};
+use opencl3::types::cl_device_id;
 use opencl3::{command_queue as queue, event};
 use std::ptr::null;
 use std::sync::Arc;
@@ -23,10 +23,6 @@ impl OwnedStream for Queue {
 struct Marker {
     event: Owned,
     default_queue: Arc<Owned>,
-}
-
-fn resolve(stream: Stream, default_queue: &Owned) -> cl_command_queue {
-    if stream == Stream::DEFAULT { default_queue.raw() } else { stream.as_raw() }
 }
 
 impl Event for Marker {

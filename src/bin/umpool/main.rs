@@ -9,6 +9,7 @@ mod output;
 mod properties;
 mod replay;
 mod report;
+mod run;
 mod simulate;
 mod stress;
 mod trace;
@@ -45,6 +46,8 @@ enum Command {
         #[arg(value_parser = ["host", "cuda", "opencl"])]
         name: String,
     },
+    /// Run an unchanged CUDA program, and its children, on umpool; it exits as the program does
+    Run(run::Options),
     /// Run allocation traces through pools, and compare their memory and time
     Replay(compare::Options),
     /// Write a page that shows where a trace's memory goes; it needs no GPU
@@ -73,6 +76,7 @@ fn run(command: Command) -> Result<()> {
         Command::Devices { json } => inspect::devices(json),
         Command::Check { config, json } => inspect::check(&config, json),
         Command::Preset { name } => output::print(umpool::Config::preset(&name)?.trim_end()),
+        Command::Run(options) => run::run(&options),
         Command::Replay(options) => compare::run(&options),
         Command::Report(options) => report::run(&options),
         Command::Tune(options) => tune::run(&options),

@@ -88,6 +88,7 @@ impl Driver {
     fn destroy_context(&mut self, context: Handle) -> Result {
         if self.contexts.get(context)?.parent.is_none() {
             self.finish_context(context);
+            self.memory.remove_chunks_of(context);
         }
         self.contexts.all.entry(context).and_modify(|found| found.is_destroyed = true);
         Ok(())
@@ -141,6 +142,10 @@ calls! {
                 Ok(())
             }
         }
+    }
+
+    fn cuDevicePrimaryCtxReset_v2(driver, device: i32) {
+        driver.contexts.primaries.remove(&device).map_or(Ok(()), |(handle, _)| driver.destroy_context(handle))
     }
 
     fn cuDevicePrimaryCtxGetState(driver, device: i32, flags: Out<'_, u32>, is_active: Out<'_, i32>) {

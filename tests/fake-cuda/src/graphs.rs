@@ -90,8 +90,28 @@ impl Driver {
         self.spoil(self.captures_where(is_hit), STREAM_CAPTURE_UNSUPPORTED)
     }
 
+    fn begin_capture(&mut self, handle: Handle, mode: u32) -> Result {
+        let (stream, graph) = (self.stream(handle)?, self.new_handle());
+        if self.streams.is_legacy(stream) {
+            return Err(STREAM_CAPTURE_UNSUPPORTED);
+        } else if self.graphs.captures.contains_key(&stream) {
+            return Err(ILLEGAL_STATE);
+        }
+        self.graphs.captures.insert(stream, Capture { graph, mode, is_spoilt: false });
+        self.graphs.retained.insert(graph, Vec::new());
+        Ok(())
+    }
+
+    fn end_capture(&mut self, handle: Handle, out: Out<'_, Handle>) -> Result {
+        let stream = self.stream(handle)?;
+        match self.graphs.captures.remove(&stream).ok_or(ILLEGAL_STATE)? {
+            Capture { graph, is_spoilt: true, .. } => self.graphs.destroy(graph).and(Err(STREAM_CAPTURE_INVALIDATED)),
+            Capture { graph, .. } => put(out, graph),
+        }
+    }
+
     /// The capture's status and graph. Asking spoils nothing.
-    fn status(&mut self, handle: Handle) -> Result<(u32, Handle)> {
+    pub fn status(&mut self, handle: Handle) -> Result<(u32, Handle)> {
         let stream = self.stream(handle)?;
         self.tied_to(stream).is_empty().then_some(()).ok_or(STREAM_CAPTURE_IMPLICIT)?;
         Ok(self.graphs.captures.get(&stream).map_or((0, 0), |capture| (1 + capture.is_spoilt as u32, capture.graph)))
@@ -104,23 +124,19 @@ calls! {
     }
 
     fn cuStreamBeginCapture_v2(driver, handle: Handle, mode: u32) {
-        let (stream, graph) = (driver.stream(handle)?, driver.new_handle());
-        if driver.streams.is_legacy(stream) {
-            return Err(STREAM_CAPTURE_UNSUPPORTED);
-        } else if driver.graphs.captures.contains_key(&stream) {
-            return Err(ILLEGAL_STATE);
-        }
-        driver.graphs.captures.insert(stream, Capture { graph, mode, is_spoilt: false });
-        driver.graphs.retained.insert(graph, Vec::new());
-        Ok(())
+        driver.begin_capture(handle, mode)
+    }
+
+    fn cuStreamBeginCapture_v2_ptsz(driver, handle: Handle, mode: u32) {
+        driver.begin_capture(per_thread(handle), mode)
     }
 
     fn cuStreamEndCapture(driver, handle: Handle, out: Out<'_, Handle>) {
-        let stream = driver.stream(handle)?;
-        match driver.graphs.captures.remove(&stream).ok_or(ILLEGAL_STATE)? {
-            Capture { graph, is_spoilt: true, .. } => driver.graphs.destroy(graph).and(Err(STREAM_CAPTURE_INVALIDATED)),
-            Capture { graph, .. } => put(out, graph),
-        }
+        driver.end_capture(handle, out)
+    }
+
+    fn cuStreamEndCapture_ptsz(driver, handle: Handle, out: Out<'_, Handle>) {
+        driver.end_capture(per_thread(handle), out)
     }
 
     fn cuStreamIsCapturing(driver, handle: Handle, out: Out<'_, u32>) {

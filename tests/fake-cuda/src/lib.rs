@@ -1,6 +1,6 @@
 //! A fake `libcuda` that enforces the driver's rules for contexts, access and graph capture. It holds no data.
 //!
-//! Work is queued by `fakeLaunch` and by copies, and stays pending until something waits for it. A call that breaks a
+//! Work is queued by launches and copies, and stays pending until something waits for it. A call that breaks a
 //! rule gets the driver's error. One that the real driver would punish with a crash or with wrong data is noted as a
 //! violation, which `fakeViolations` gives.
 //!
@@ -24,7 +24,10 @@ macro_rules! calls {
 
 mod contexts;
 mod graphs;
+mod lookup;
 mod memory;
+mod modules;
+mod pools;
 mod streams;
 mod unsupported;
 
@@ -50,6 +53,7 @@ codes! {
     INVALID_CONTEXT = 201,
     INVALID_HANDLE = 400,
     ILLEGAL_STATE = 401,
+    NOT_FOUND = 500,
     NOT_READY = 600,
     ILLEGAL_ADDRESS = 700,
     CONTEXT_IS_DESTROYED = 709,
@@ -66,6 +70,7 @@ struct Driver {
     streams: streams::Streams,
     graphs: graphs::Graphs,
     memory: memory::Memory,
+    pools: pools::Pools,
     last_handle: Handle,
     violations: Vec<String>,
 }
@@ -77,6 +82,11 @@ fn driver() -> MutexGuard<'static, Driver> {
 
 fn put<T>(out: Out<'_, T>, value: T) -> Result {
     out.map(|out| _ = out.write(value)).ok_or(INVALID_VALUE)
+}
+
+/// What a `_ptsz` call makes of a stream's handle.
+fn per_thread(handle: Handle) -> Handle {
+    if handle == 0 { streams::PER_THREAD } else { handle }
 }
 
 impl Driver {

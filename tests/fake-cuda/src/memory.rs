@@ -30,6 +30,8 @@ struct Piece {
     /// `None` for memory that every device can reach.
     device: Option<i32>,
     is_page: bool,
+    /// The context that a chunk ends with. A stream-ordered one has none.
+    context: Option<Handle>,
     reached_by: BTreeSet<i32>,
 }
 
@@ -52,7 +54,7 @@ impl Memory {
         address
     }
 
-    fn charge(&mut self, device: i32, size: usize) -> Result {
+    pub fn charge(&mut self, device: i32, size: usize) -> Result {
         let used = self.used.entry(device).or_default();
         *used = used.checked_add(size).filter(|&used| used <= DEVICE_BYTES).ok_or(OUT_OF_MEMORY)?;
         Ok(())
@@ -60,6 +62,28 @@ impl Memory {
 
     fn credit(&mut self, device: i32, size: usize) {
         *self.used.entry(device).or_default() -= size;
+    }
+
+    pub fn add_chunk(&mut self, size: usize, device: Option<i32>, context: Option<Handle>) -> Result<usize> {
+        device.map(|device| self.charge(device, size)).transpose()?;
+        let (address, reached_by) = (self.new_addresses(size), device.into_iter().collect());
+        self.pieces.insert(address, Piece { size, device, is_page: false, context, reached_by });
+        Ok(address)
+    }
+
+    pub fn remove_chunk(&mut self, address: usize) {
+        if let Some(Piece { size, device: Some(device), .. }) = self.pieces.remove(&address) {
+            self.credit(device, size);
+        }
+    }
+
+    pub fn remove_chunks_of(&mut self, context: Handle) {
+        let chunks = self.pieces.iter().filter(|(_, piece)| piece.context == Some(context));
+        chunks
+            .map(|(&address, _)| address)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|address| self.remove_chunk(address));
     }
 
     /// The addresses of the pieces under a range, which must leave no gap.
@@ -85,27 +109,28 @@ impl Memory {
 impl Driver {
     fn alloc(&mut self, out: Out<'_, usize>, size: usize, is_on_device: bool) -> Result {
         self.unless_strict()?;
-        let device = Some(self.contexts.device_of(self.contexts.current()?)?).filter(|_| is_on_device);
-        device.map(|device| self.memory.charge(device, size)).transpose()?;
-        let address = self.memory.new_addresses(size);
-        self.memory
-            .pieces
-            .insert(address, Piece { size, device, is_page: false, reached_by: device.into_iter().collect() });
-        put(out, address)
+        let context = self.contexts.current()?;
+        let device = Some(self.contexts.device_of(context)?).filter(|_| is_on_device);
+        let out = out.filter(|_| size > 0).ok_or(INVALID_VALUE)?;
+        put(Some(out), self.memory.add_chunk(size, device, Some(self.contexts.family_of(context)))?)
     }
 
-    /// It waits for the current context, and for no other.
+    /// It waits for the current context, and for no other. For a stream-ordered block it does not wait.
     fn free(&mut self, address: usize) -> Result {
+        if address == 0 {
+            return Ok(());
+        }
         self.unless_strict()?;
         let size = self.memory.pieces.get(&address).filter(|piece| !piece.is_page).ok_or(INVALID_VALUE)?.size;
-        self.finish_context(self.contexts.current()?);
-        self.require_idle(address, size)?;
-        self.memory
-            .pieces
-            .remove(&address)
-            .and_then(|chunk| chunk.device)
-            .inspect(|&device| self.memory.credit(device, size));
-        Ok(())
+        if !self.pools.forget(address) {
+            self.finish_context(self.contexts.current()?);
+        }
+        self.require_idle(address, size).map(|()| self.memory.remove_chunk(address))
+    }
+
+    /// Whether a chunk of device memory starts here.
+    pub fn is_device_chunk(&self, address: usize) -> bool {
+        self.memory.pieces.get(&address).is_some_and(|piece| !piece.is_page && piece.device.is_some())
     }
 
     fn require_idle(&mut self, address: usize, len: usize) -> Result {
@@ -155,12 +180,26 @@ calls! {
         driver.alloc(out, size, false)
     }
 
+    fn cuMemAllocHost_v2(driver, out: Out<'_, usize>, size: usize) {
+        driver.alloc(out, size, false)
+    }
+
+    fn cuMemGetAddressRange_v2(driver, base: Out<'_, usize>, size: Out<'_, usize>, address: usize) {
+        let start = driver.memory.under(address, 1).or(Err(NOT_FOUND))?[0];
+        put(base, start).and(put(size, driver.memory.pieces[&start].size))
+    }
+
+    fn cuIpcGetMemHandle(driver, out: Out<'_, [u8; 64]>, address: usize) {
+        let piece = &driver.memory.pieces[&driver.memory.under(address, 1)?[0]];
+        piece.context.and(piece.device).ok_or(INVALID_VALUE).and_then(|_| put(out, [0; 64]))
+    }
+
     fn cuMemFree_v2(driver, address: usize) {
         driver.free(address)
     }
 
     fn cuMemFreeHost(driver, address: usize) {
-        driver.free(address)
+        if driver.is_device_chunk(address) { Err(INVALID_VALUE) } else { driver.free(address) }
     }
 
     fn cuMemGetAllocationGranularity(_driver, out: Out<'_, usize>) {
@@ -196,7 +235,7 @@ calls! {
         let is_reserved = memory.reservations.range(..=address).next_back().is_some_and(|(at, len)| address + size <= at + len);
         let is_vacant = memory.pieces.range(..address + size).next_back().is_none_or(|(at, piece)| at + piece.size <= address);
         (is_reserved && is_vacant).then_some(()).ok_or(INVALID_VALUE)?;
-        memory.pieces.insert(address, Piece { size, device: Some(device), is_page: true, reached_by: BTreeSet::new() });
+        memory.pieces.insert(address, Piece { size, device: Some(device), is_page: true, context: None, reached_by: BTreeSet::new() });
         Ok(())
     }
 

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::thread::ThreadId;
 
 const LEGACY: Handle = 1;
-const PER_THREAD: Handle = 2;
+pub const PER_THREAD: Handle = 2;
 const NON_BLOCKING: u32 = 1;
 
 /// Launches, by their ids.

@@ -10,6 +10,6 @@ macro_rules! refuse {
 }
 
 refuse! {
-    cuMemPrefetchAsync cuMemAdvise cuMemGetAddressRange_v2 cuMemExportToShareableHandle cuMemImportFromShareableHandle
-    cuIpcGetMemHandle cuIpcOpenMemHandle_v2 cuIpcCloseMemHandle cuDeviceGetUuid_v2
+    cuMemPrefetchAsync cuMemAdvise cuMemExportToShareableHandle cuMemImportFromShareableHandle
+    cuIpcOpenMemHandle_v2 cuIpcCloseMemHandle cuDeviceGetUuid_v2
 }

@@ -109,3 +109,35 @@ fn a_pinned_buffer_waits_for_its_copies() {
         assert!(result.to_vec().unwrap() == vec![value; LEN]);
     }
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_device_buffer_has_parts_and_changes_its_size() {
+    let gpu = gpu();
+    let (own, (_, _, [home, other])) = (umpool::cudarc_0_19::driver_context(&gpu.context).unwrap(), rig(&gpu));
+    let config = umpool::Config::parse("providers.gpu.kind = 'cuda'\n[pools.main]").unwrap();
+    let pool = config.with_context(&own).unwrap().open_pool("main").unwrap();
+    let source = r#"extern "C" __global__ void add(unsigned *to, const unsigned *from) { *to += *from; }"#;
+    let add =
+        gpu.context.load_module(cudarc::nvrtc::compile_ptx(source).unwrap()).unwrap().load_function("add").unwrap();
+    let from = DeviceBuffer::from_slice(&pool, &home, &[1u32, 2, 3, 4]).unwrap();
+    let mut to = DeviceBuffer::<u32>::zeroed(&pool, &home, 3).unwrap();
+    stall(&gpu, &other);
+    other.memcpy_dtod(&from.slice(2..).unwrap(), &mut to.slice_mut(1..).unwrap()).unwrap();
+    let (mut last, second) = (to.slice_mut(2..).unwrap(), from.slice(1..=1).unwrap());
+    unsafe {
+        other
+            .launch_builder(&add)
+            .arg(&last.on_mut(&other))
+            .arg(&second.on(&other))
+            .launch(LaunchConfig { block_dim: (1, 1, 1), ..LaunchConfig::for_num_elems(1) })
+    }
+    .unwrap();
+    for (len, values) in [(5, &[0, 3, 6, 0, 0][..]), (2, &[0, 3]), (0, &[]), (2, &[0, 0])] {
+        to.resize(len).unwrap();
+        assert_eq!(home.clone_dtoh(&to).unwrap(), values);
+    }
+    assert_eq!(kind_of(to.resize(usize::MAX / 8)), ErrorKind::OutOfMemory);
+    assert_eq!(kind_of(from.slice(1..).unwrap().slice(..4)), ErrorKind::InvalidArgument);
+    assert_eq!(home.clone_dtoh(&from.slice(1..).unwrap().slice(1..2).unwrap()).unwrap(), [3]);
+}

@@ -108,7 +108,7 @@ impl Fake {
 
 fn open(max_views: u32) -> (Domain, Fake, Arc<Source>) {
     let values = crate::PoolParams::new(crate::PoolKind::Stream).max_views(max_views).values;
-    let source = Arc::new(Source::new(ProviderParams::new(ProviderKind::Sim).build().unwrap(), &values).unwrap());
+    let source = Arc::new(Source::new(ProviderParams::new(ProviderKind::Sim).build().unwrap(), &values, None).unwrap());
     let starts = Arc::new(Starts::new().unwrap());
     let domain = Domain::new(source.clone(), starts.clone(), Arc::default(), &values, Some(PAGE)).unwrap();
     (domain, Fake { starts, next: [1 << 40, 2 << 40, 3 << 40], views: BTreeMap::new(), errands: 0 }, source)

@@ -323,6 +323,10 @@ impl Store {
         holdings
     }
 
+    pub(super) fn reserves(&self, address: usize) -> bool {
+        self.books.lock().addresses.use_of(address).is_some()
+    }
+
     pub(super) fn reserved_bytes(&self) -> usize {
         self.books.lock().addresses.reservations().map(|(range, _)| range.len()).sum()
     }

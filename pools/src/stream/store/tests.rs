@@ -9,7 +9,7 @@ const MIB: usize = 1 << 20;
 
 fn open(has_pages: bool) -> (Store, Arc<Source>) {
     let (device, values) = (ProviderParams::new(ProviderKind::Sim).build().unwrap(), Values::default());
-    let source = Arc::new(Source::new(device, &values).unwrap());
+    let source = Arc::new(Source::new(device, &values, None).unwrap());
     (Store::new(source.clone(), Arc::new(Starts::new().unwrap()), &values, has_pages.then_some(2 * MIB)), source)
 }
 

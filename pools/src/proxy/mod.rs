@@ -1,10 +1,13 @@
-//! The `proxy` pool: each block is a chunk of its own.
+//! The `proxy` pool: each block is a chunk of its own, which it may keep after the free.
+
+mod spares;
 
 use crate::pool::not_live;
 use crate::source::{Chunk, Source, persist};
 use crate::strategy::{Request, Strategy, Usage};
 use crate::sync::Lock;
 use crate::{Block, PoolKind};
+use spares::Spares;
 use std::collections::BTreeMap;
 use umpool_providers::Result;
 
@@ -13,6 +16,7 @@ struct Table {
     /// Each chunk by address, and whether it is marked.
     chunks: BTreeMap<usize, (Chunk, bool)>,
     bytes: usize,
+    spares: Spares,
 }
 
 impl Table {
@@ -31,12 +35,21 @@ impl Table {
 
 pub(crate) struct Proxy {
     table: Lock<Table>,
+    /// The most bytes of spares.
+    cache: usize,
     source: Source,
 }
 
 impl Proxy {
-    pub(crate) fn new(source: Source) -> Self {
-        Self { table: Lock::new(Table::default()), source }
+    pub(crate) fn new(source: Source, cache: usize) -> Self {
+        Self { table: Lock::new(Table::default()), cache, source }
+    }
+
+    /// Gives the oldest spares back, with no lock held, for as long as there are too many.
+    fn shed(&self, are_too_many: impl Fn(&Spares) -> bool) -> Result<()> {
+        let next = || Some(self.table.lock()).filter(|table| are_too_many(&table.spares))?.spares.take_oldest();
+        std::iter::from_fn(next)
+            .try_for_each(|chunk| self.source.give(&chunk).inspect_err(|_| self.table.lock().spares.insert(chunk)))
     }
 }
 
@@ -53,14 +66,31 @@ impl Strategy for Proxy {
     }
 
     fn alloc(&self, request: Request) -> Result<usize> {
-        let chunk = self.source.take(request.size, request.align)?;
+        let Request { size, align } = request;
+        let chunk = if size > self.cache {
+            self.source.take(size, align)?
+        } else {
+            let spare = self.table.lock().spares.take(request);
+            spare.map_or_else(|| self.source.take_between(size, spares::rounded(size), align), Ok)?
+        };
         self.table.lock().insert(chunk);
         Ok(chunk.address)
     }
 
     fn free(&self, address: usize) -> Result<()> {
         let chunk = self.table.lock().remove(address).ok_or_else(|| not_live(address))?;
-        self.source.give(&chunk).inspect_err(|_| self.table.lock().insert(chunk))
+        if chunk.size > self.cache {
+            return self.source.give(&chunk).inspect_err(|_| self.table.lock().insert(chunk));
+        }
+        self.table.lock().spares.insert(chunk);
+        // The block is freed. A spare that the provider fails to take stays for the next try.
+        let _ = self.shed(|spares| spares.bytes() > self.cache);
+        Ok(())
+    }
+
+    fn disown(&self, address: usize) -> Result<()> {
+        let chunk = self.table.lock().remove(address).ok_or_else(|| not_live(address))?;
+        self.source.disown(&chunk).inspect_err(|_| self.table.lock().insert(chunk))
     }
 
     fn mark(&self, address: usize, marked: bool) -> Result<usize> {
@@ -80,18 +110,20 @@ impl Strategy for Proxy {
         self.table.lock().chunks.values().map(|(chunk, _)| Block::new(chunk.address, chunk.size)).collect()
     }
 
-    fn release(&self, _keep: usize) -> Result<()> {
-        Ok(())
+    fn release(&self, keep: usize) -> Result<()> {
+        self.shed(|_| self.source.held() > keep)
     }
 
     fn usage(&self) -> Usage {
         let table = self.table.lock();
-        Usage { live_bytes: table.bytes, live_blocks: table.chunks.len(), largest_free_bytes: 0 }
+        Usage { live_bytes: table.bytes, live_blocks: table.chunks.len(), largest_free_bytes: table.spares.largest() }
     }
 }
 
 impl Drop for Proxy {
     fn drop(&mut self) {
-        self.table.get_mut().chunks.values().for_each(|(chunk, _)| persist(|| self.source.give(chunk)));
+        let Table { chunks, spares, .. } = self.table.get_mut();
+        let all = chunks.values().map(|&(chunk, _)| chunk).chain(std::iter::from_fn(|| spares.take_oldest()));
+        all.for_each(|chunk| persist(|| self.source.give(&chunk)));
     }
 }

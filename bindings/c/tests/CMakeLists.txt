@@ -1,0 +1,10 @@
+cmake_minimum_required(VERSION 3.16)
+project(umpool_tests CXX)
+set(CMAKE_CXX_STANDARD 17)
+add_compile_options(-Wall -Wextra -Werror)
+find_package(umpool 0.1 REQUIRED)
+
+foreach(library umpool static)
+  add_executable(with_${library} interface.cpp)
+  target_link_libraries(with_${library} umpool::${library})
+endforeach()

@@ -1,0 +1,98 @@
+//! What the environment asks for: `UMPOOL_CONFIG`, `UMPOOL_TRACE` and `UMPOOL_LOG`. They are read at the first allocation.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, LazyLock, Mutex};
+use umpool::{Config, MemoryKind, Pool, PoolKind, PoolParams, ProviderKind, ProviderParams};
+use umpool::{Recipe, Recorder, Recording, Result};
+use umpool_providers::lock;
+
+/// The most freed bytes that each pool of whole allocations keeps, unless a config says otherwise.
+const CACHE: usize = 512 << 20;
+
+/// What a pool serves.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Role {
+    Ordered,
+    Plain,
+    Pinned,
+}
+
+/// By role and device. `None` where there is to be no trace.
+type Recordings = BTreeMap<(Role, i32), Option<Arc<Recording>>>;
+
+pub struct Settings {
+    /// By role.
+    recipes: [Recipe; 3],
+    trace: Option<PathBuf>,
+    /// They outlast the pools, which a context takes with it.
+    recordings: Mutex<Recordings>,
+}
+
+fn variable(name: &str) -> Option<PathBuf> {
+    std::env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from)
+}
+
+/// The first process and device to come get the file itself. Any other gets its numbers before the extension.
+fn start_trace(path: &Path, device: u32) -> Result<Arc<Recording>> {
+    let is_used = path.metadata().is_ok_and(|about| about.len() > 0);
+    let first = (!is_used).then(|| Recorder::new(path).start(device).ok()).flatten();
+    let extension = path.extension().unwrap_or("csv".as_ref()).display();
+    first
+        .map_or_else(|| Recorder::new(path.with_extension(format!("{{pid}}-{{device}}.{extension}"))).start(device), Ok)
+}
+
+impl Settings {
+    /// `None` if the config is wrong. The driver then serves everything.
+    pub fn get() -> Option<&'static Self> {
+        static SETTINGS: LazyLock<Option<Settings>> = LazyLock::new(|| {
+            let _ = env_logger::Builder::from_env(env_logger::Env::new().filter_or("UMPOOL_LOG", "warn")).try_init();
+            Settings::read().inspect_err(|error| log::error!("umpool serves no CUDA memory: {error}")).ok()
+        });
+        SETTINGS.as_ref()
+    }
+
+    fn read() -> Result<Self> {
+        let config = variable("UMPOOL_CONFIG").map(Config::from_path).transpose()?;
+        let recipes = |memory| config.iter().flat_map(move |config| config.recipes(ProviderKind::Cuda, memory));
+        let whole = |memory| Recipe {
+            provider: ProviderParams::new(ProviderKind::Cuda).memory(memory),
+            pool: PoolParams::new(PoolKind::Proxy).cache(CACHE),
+            recorder: None,
+        };
+        let ordered = recipes(MemoryKind::Device).next();
+        let ordered =
+            ordered.unwrap_or(Recipe { pool: PoolParams::new(PoolKind::Stream), ..whole(MemoryKind::Device) });
+        let plain = recipes(MemoryKind::Device).find(|recipe| recipe.pool.kind() == PoolKind::Proxy);
+        let plain = plain.unwrap_or_else(|| whole(MemoryKind::Device));
+        let pinned = recipes(MemoryKind::Host).next().unwrap_or_else(|| whole(MemoryKind::Host));
+        Ok(Self { recipes: [ordered, plain, pinned], trace: variable("UMPOOL_TRACE"), recordings: Mutex::default() })
+    }
+
+    pub fn recipe(&self, role: Role) -> &Recipe {
+        &self.recipes[role as usize]
+    }
+
+    /// Whether the config's main pool on the device is a `proxy` one, and so serves both kinds of request.
+    pub fn has_one_device_pool(&self) -> bool {
+        self.recipe(Role::Ordered).pool.kind() == PoolKind::Proxy
+    }
+
+    /// Puts its trace on a pool. A device's two pools have the same one, unless the config gives the second its own.
+    pub fn record(&self, role: Role, device: i32, pool: Arc<dyn Pool>) -> Arc<dyn Pool> {
+        let trace = self.trace.as_ref().filter(|_| role != Role::Pinned);
+        let is_shared = role == Role::Plain && (trace.is_some() || self.recipe(role).recorder.is_none());
+        let role = if is_shared { Role::Ordered } else { role };
+        let start = || {
+            let started = match trace {
+                Some(path) => start_trace(path, device as u32),
+                None => self.recipe(role).recorder.as_ref()?.start(device as u32),
+            };
+            started.inspect_err(|error| log::warn!("{error}")).ok()
+        };
+        match lock(&self.recordings).entry((role, device)).or_insert_with(start) {
+            Some(recording) => recording.record(pool),
+            None => pool,
+        }
+    }
+}

@@ -1,0 +1,31 @@
+//! A config's pools one by one, for the preloaded libraries, which choose them by their memory.
+
+use super::{Config, PoolEntry, Spec};
+use crate::{MemoryKind, PoolParams, ProviderKind, ProviderParams, Recorder};
+
+/// All that it takes to open one built-in pool on a built-in provider.
+#[doc(hidden)]
+#[derive(Clone, Debug)]
+pub struct Recipe {
+    pub provider: ProviderParams,
+    pub pool: PoolParams,
+    pub recorder: Option<Recorder>,
+}
+
+impl Config {
+    /// The pools on this memory: first the one named `main`, and then the rest in the order of the file.
+    #[doc(hidden)]
+    pub fn recipes(&self, kind: ProviderKind, memory: MemoryKind) -> Vec<Recipe> {
+        let recipe = |entry: &PoolEntry| match (&self.providers[entry.provider].spec, &entry.spec) {
+            (Spec::BuiltIn(provider), Spec::BuiltIn(pool))
+                if (provider.kind(), provider.memory_kind()) == (kind, memory) =>
+            {
+                let recorder = entry.trace.as_ref().map(|(path, events)| Recorder::new(path).flight_recorder(*events));
+                Some(Recipe { provider: provider.clone(), pool: pool.clone(), recorder })
+            }
+            _ => None,
+        };
+        let (main, others): (Vec<_>, Vec<_>) = self.pools.iter().partition(|entry| entry.name == "main");
+        main.into_iter().chain(others).filter_map(recipe).collect()
+    }
+}
