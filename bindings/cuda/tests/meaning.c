@@ -272,8 +272,9 @@ static void exports(void) {
   SAY(CU(cuIpcGetMemHandle, handle, ordered(5000, one)));
   SAY(CU(cuIpcGetMemHandle, handle, b + 512));
   if (!is_fake()) {
+    /* The driver cuts small blocks from a larger one, and then gives that one's flags. */
     for (word asked = 0; asked < 8; asked++) {
-      SAY(CU(cuMemHostGetFlags, &flags, a = pinned(5000, asked)) + flags);
+      SAY(CU(cuMemHostGetFlags, &flags, a = pinned(4 * MIB, asked)) + flags);
       OK(CU(cuMemFreeHost, a));
     }
     char command[200];

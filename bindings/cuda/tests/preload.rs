@@ -53,7 +53,7 @@ impl Rig {
     }
 
     fn case(&self, way: &str, case: &str) -> Command {
-        let mut command = Command::new(self.0.path().join(if way == "linked" { "linked" } else { "loaded" }));
+        let mut command = Command::new(self.0.path().join(if WAYS[1..].contains(&way) { "loaded" } else { way }));
         command.arg(case).env("WAY", way);
         command
     }
@@ -160,7 +160,7 @@ fn a_program_without_cuda_notices_nothing() {
 
 /// One test, since its cases measure and fill the device.
 #[test]
-#[ignore = "needs a GPU"]
+#[ignore = "needs a GPU and nvcc"]
 fn calls_keep_their_meaning_on_a_gpu() {
     let rig = Rig::new(false);
     let ways = |case| if ["room", "contexts", "exports", "threads"].contains(&case) { &WAYS[2..3] } else { &WAYS[..] };
@@ -168,5 +168,10 @@ fn calls_keep_their_meaning_on_a_gpu() {
     let failed: Vec<_> =
         runs.filter(|(way, case)| std::panic::catch_unwind(|| rig.compare(way, case, DEFAULT)).is_err()).collect();
     rig.check_caching();
+    rig.write("runtime.cu", include_str!("runtime.cu"));
+    for stream in ["legacy", "per-thread"] {
+        rig.output(Command::new("nvcc").args(["-arch=native", "--default-stream", stream, "runtime.cu", "-o", stream]));
+        rig.compare(stream, "", DEFAULT);
+    }
     assert_eq!(failed, []);
 }

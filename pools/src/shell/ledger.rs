@@ -41,6 +41,8 @@ struct Entry {
     is_stray: bool,
     /// The work that its last owner left pending, on the stream that has taken it again.
     earlier_work: Option<(Stream, Arc<dyn Event>)>,
+    /// The id of a stream that is known to come after that work or, once it is freed there, after its own.
+    follower: Option<u64>,
 }
 
 /// Events, each with the block that waits for it.
@@ -76,6 +78,16 @@ fn others_keep(token: Keep) -> Option<Keep> {
     let watch = Watch::new(&token);
     drop(token);
     watch.token()
+}
+
+/// Puts a stream that is not capturing behind an event that was recorded under the same handle, which may have been
+/// another stream's then. Gives the stream's id, if it has one: with that as `known`, the next wait can be left out.
+fn follow(event: &dyn Event, known: Option<u64>, stream: Stream, streams: &dyn Streams) -> Result<Option<u64>> {
+    // SAFETY: the stream is alive and not capturing.
+    unsafe {
+        let id = streams.identify(stream).ok();
+        if id.is_some() && id == known { Ok(id) } else { event.order_before(stream).map(|()| id) }
+    }
 }
 
 impl Ledger {
@@ -189,14 +201,11 @@ impl Ledger {
             self.waiting_for(stream).filter(|block| sizes.contains(&block.0) && block.2 % request.align == 0).min();
         let Some(((size, index, address), queue)) = best.zip(self.queues.get_mut(&stream)) else { return Ok(None) };
         let event = queue[index].0.clone();
-        // SAFETY: the stream is alive, and gets a wait only if it is not capturing. It needs one since its handle may
-        // have been another's.
-        unsafe {
-            let None = streams.capture(stream)? else { return Ok(None) };
-            event.order_before(stream)?;
-        }
+        // SAFETY: the stream is alive.
+        let None = unsafe { streams.capture(stream) }? else { return Ok(None) };
+        let follower = follow(&*event, self.entries[&address].follower, stream, streams)?;
         queue.remove(index);
-        *self.entry(address) = Entry { size, earlier_work: Some((stream, event)), ..Entry::default() };
+        *self.entry(address) = Entry { size, earlier_work: Some((stream, event)), follower, ..Entry::default() };
         self.pending_bytes -= size;
         self.pending_blocks -= 1;
         Ok(Some(address))
@@ -234,10 +243,12 @@ impl Ledger {
         } else {
             // On the stream that has taken the block again, one event can stand for both owners' work.
             let earlier = self.entry(address).earlier_work.clone().filter(|earlier| earlier.0 == stream);
-            // SAFETY: the stream is alive and not capturing. As in `retake`, its handle may have been another's.
-            earlier.iter().try_for_each(|(_, event)| unsafe { event.order_before(stream) })?;
+            let known = self.entry(address).follower;
+            let follower = earlier.map(|(_, event)| follow(&*event, known, stream, streams)).transpose()?;
             self.record(&[address], stream, streams)?;
-            earlier.inspect(|_| self.entry(address).earlier_work = None);
+            if let Some(follower) = follower {
+                (self.entry(address).earlier_work, self.entry(address).follower) = (None, follower);
+            }
         }
         Ok(())
     }
@@ -255,6 +266,7 @@ impl Ledger {
     }
 
     fn enqueue(&mut self, address: usize, stream: Stream, event: Arc<dyn Event>) {
+        self.entry(address).follower = None;
         self.queues.entry(stream).or_default().push_back((event, address));
         self.entry(address).waits += 1;
     }
