@@ -45,6 +45,8 @@ pub struct Account {
     used_high: AtomicUsize,
 }
 
+/// Whether the program has ever set a current pool.
+static IS_CHOSEN: AtomicBool = AtomicBool::new(false);
 static ACCOUNTS: RwLock<Vec<(Handle, Arc<Account>)>> = RwLock::new(Vec::new());
 
 impl Account {
@@ -92,9 +94,16 @@ fn find(pool: Handle, mut devices: impl Iterator<Item = i32>) -> Option<Arc<Acco
     found.or_else(|| add(pool, devices.find(|&device| driver::default_pool(device) == Ok(pool))?))
 }
 
-/// The account to charge, if we serve this pool's requests on this device.
+/// For before a call that may change a device's current pool.
+pub fn expect_a_choice() {
+    IS_CHOSEN.store(true, Relaxed);
+}
+
+/// The account to charge, if we serve this pool's requests on this device. No `pool` means its current one.
 #[inline]
-pub fn serving(pool: Handle, device: i32) -> Option<Arc<Account>> {
+pub fn serving(pool: Option<Handle>, device: i32, default_pool: Handle) -> Option<Arc<Account>> {
+    let current = || if IS_CHOSEN.load(Relaxed) { driver::current_pool(device).ok() } else { Some(default_pool) };
+    let pool = pool.or_else(current)?;
     find(pool, [device].into_iter())
         .filter(|account| account.device == device && !account.is_left_to_driver.load(Relaxed))
 }

@@ -48,7 +48,7 @@ pub unsafe fn ordered(real: impl Real, out: *mut usize, size: usize, pool: Optio
     let take = || {
         (driver::is_capturing(stream) == Ok(false)).then_some(())?;
         let home = homes::of(driver::context_of(stream).ok()?)?;
-        let account = accounts::serving(pool.or_else(|| driver::current_pool(home.device).ok())?, home.device)?;
+        let account = accounts::serving(pool, home.device, home.default_pool()?)?;
         // SAFETY: the stream is alive, and a default one has given us the current context.
         let taken = unsafe {
             home.attach(stream, || lifetimes::is_watched(stream));

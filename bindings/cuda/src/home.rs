@@ -4,7 +4,7 @@ use crate::captures;
 use crate::driver::{self, Handle, read, write};
 use crate::settings::{Role, Settings};
 use rustc_hash::FxHashMap;
-use std::sync::{Arc, Mutex, RwLock};
+use std::sync::{Arc, Mutex, OnceLock, RwLock};
 use umpool::inside::Inside;
 use umpool::{DriverContext, Pool, Provider, ProviderKind, ProviderParams, Result, Stream};
 use umpool_providers::lock;
@@ -17,6 +17,7 @@ pub struct Home {
     pub device: i32,
     pub ordered: Arc<dyn Pool>,
     pub plain: Arc<dyn Pool>,
+    default_pool: OnceLock<Option<Handle>>,
     /// One for each value of the flags, which the program can read back.
     pinned: Mutex<[Option<Arc<dyn Pool>>; PINNED_FLAGS as usize]>,
     /// By the program's handle: the handle that means the stream on any thread.
@@ -44,8 +45,13 @@ impl Home {
                 settings.recipe(Role::Plain).pool.build_beside(provider, &*ordered)?,
             ),
         };
-        let (pinned, attached) = Default::default();
-        Ok(Self { context, device, ordered, plain, pinned, attached, settings })
+        let (default_pool, pinned, attached) = Default::default();
+        Ok(Self { context, device, ordered, plain, default_pool, pinned, attached, settings })
+    }
+
+    /// The driver's own for this device, if it has one.
+    pub fn default_pool(&self) -> Option<Handle> {
+        *self.default_pool.get_or_init(|| driver::default_pool(self.device).ok())
     }
 
     pub fn pinned(&self, flags: u32) -> Result<Arc<dyn Pool>> {

@@ -88,6 +88,8 @@ hooks! {
 
     cuMemGetInfo_v2: (out: *mut usize, total: Word) => then(real(), || _ = out.as_mut().map(|free| *free = pressure::free_bytes(*free)));
     cuMemPoolCreate: (out: *mut Handle, properties: *const Properties) => then(retry(real), || accounts::created(*out, &*properties));
+    cuDeviceSetMemPool: (device: i32, pool: Handle) => { accounts::expect_a_choice(); real() };
+    cuMemSetMemPool: (location: Word, kind: u32, pool: Handle) => { accounts::expect_a_choice(); real() };
     cuMemPoolDestroy: (pool: Handle) => accounts::destroy(real, pool);
     cuMemPoolTrimTo: (pool: Handle, keep: usize) => accounts::trim(real, pool, keep);
     cuMemPoolGetAttribute: (pool: Handle, attribute: u32, value: *mut c_void) => accounts::get(real, pool, attribute, value);

@@ -27,7 +27,8 @@ print(int(gathered.sum()))
 del graph
 dist.destroy_process_group()
 """
-    result = python(script, *RUN, "--trace", "trace.csv")
+    # By default NCCL maps pages of its own, and so would not call cuMemAlloc.
+    result = python(script, *RUN, "--trace", "trace.csv", NCCL_CUMEM_ENABLE="0")
     assert result.stdout.endswith(f"{(1 << 40) - (1 << 20)}\n"), result.stderr
     assert ",allocate," in (tmp_path / "trace.csv").read_text()
 

@@ -61,10 +61,14 @@ impl Context {
     /// The calling thread's context, or this one if it has none.
     #[inline]
     pub(super) fn current(&self) -> Result<Handle> {
+        self.of_thread().map(|current| if current.is_null() { self.handle() } else { current })
+    }
+
+    #[inline]
+    fn of_thread(&self) -> Result<Handle> {
         let mut current = null_mut();
         // SAFETY: `current` is writable.
-        unsafe { cu!(self.api, cuCtxGetCurrent(&mut current)) }?;
-        Ok(if current.is_null() { self.handle() } else { current })
+        unsafe { cu!(self.api, cuCtxGetCurrent(&mut current)) }.map(|()| current)
     }
 
     /// The context that gives a default stream's handle its meaning. Other streams know their own.
@@ -84,7 +88,7 @@ impl Context {
     /// The same, for a quick call that needs a context only to give a default stream its meaning.
     #[inline]
     pub(super) fn enter_if_default(&self, stream: Stream) -> Result<(Handle, Option<Entered>)> {
-        match stream.is_default() {
+        match stream.is_default() && (stream != Stream::PER_THREAD || self.of_thread()?.is_null()) {
             true => self.enter_for(stream).map(|(handle, entered)| (handle, Some(entered))),
             false => Ok((stream.as_raw(), None)),
         }

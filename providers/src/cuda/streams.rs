@@ -74,9 +74,10 @@ unsafe impl Streams for Cuda {
 
     unsafe fn identify_if_eager(&self, stream: Stream) -> Option<u64> {
         let (api, handle, mut status, mut id) = (self.context.api, stream.as_raw(), 0, 0);
-        // SAFETY: the outputs are writable, the caller vouches for the stream, and only a default one needs a context.
+        // SAFETY: the outputs are writable, the caller vouches for the stream, and only a legacy one needs a context
+        // entered. The question about the per-thread one just fails on a thread that has none.
         let is_known = unsafe {
-            if stream.is_default() {
+            if stream.is_default() && stream != Stream::PER_THREAD {
                 return matches!(self.capture(stream), Ok(None)).then(|| self.identify(stream).ok())?;
             }
             cu!(api, cuStreamIsCapturing(handle, &mut status)).is_ok()

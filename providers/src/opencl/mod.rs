@@ -16,6 +16,9 @@ use opencl3::{command_queue as queue, device::Device, memory};
 use std::ptr::{NonNull, null};
 use std::{collections::HashMap, sync::Arc, sync::Mutex};
 
+/// Held around allocations, frees and commands. NVIDIA's driver can crash when threads overlap them, in any contexts.
+static TURN: Mutex<()> = Mutex::new(());
+
 pub(crate) struct Svm {
     info: ProviderInfo,
     flags: u64,
@@ -25,8 +28,6 @@ pub(crate) struct Svm {
     queue: Arc<Owned>,
     /// Queues that have been given an id. Holding a reference keeps the driver from reusing their handles.
     known_queues: Mutex<HashMap<usize, (u64, Owned)>>,
-    /// Held around allocations, frees and commands: NVIDIA's driver can crash when threads overlap them.
-    turn: Mutex<()>,
     context: DriverContext,
 }
 
@@ -55,14 +56,13 @@ impl Svm {
             device: device as usize,
             queue: Arc::new(queues::create_queue(&context, device)?),
             known_queues: Mutex::default(),
-            turn: Mutex::default(),
             context,
         })
     }
 
     /// Queues one command and waits for it.
     fn run(&self, name: &'static str, enqueue: impl FnOnce(cl_command_queue) -> Result<cl_event, i32>) -> Result<()> {
-        let _turn = lock(&self.turn);
+        let _turn = lock(&TURN);
         queues::wait(&Owned::new(name, EVENT, || enqueue(self.queue.raw()))?)
     }
 }
@@ -81,7 +81,7 @@ unsafe impl Provider for Svm {
                 "the size is above the device's CL_DEVICE_MAX_MEM_ALLOC_SIZE",
             ));
         }
-        let _turn = lock(&self.turn);
+        let _turn = lock(&TURN);
         // The call has no error code. Its arguments are known to be valid, so a failure means that memory ran out.
         // SAFETY: the context is alive.
         let allocate =
@@ -91,31 +91,31 @@ unsafe impl Provider for Svm {
     }
 
     unsafe fn free(&self, ptr: NonNull<u8>, _size: usize) -> Result<()> {
-        let _turn = lock(&self.turn);
+        let _turn = lock(&TURN);
         // SAFETY: the caller's promise.
         cl("clSVMFree", || unsafe { memory::svm_free(self.context.as_raw(), ptr.as_ptr().cast()) })
     }
 
     unsafe fn fill(&self, ptr: NonNull<u8>, byte: u8, len: usize) -> Result<()> {
-        let _turn = lock(&self.turn);
+        let _turn = lock(&TURN);
         // SAFETY: the caller vouches for the range.
         unsafe { queues::fill(self.queue.raw(), ptr, byte, len) }?.iter().try_for_each(queues::wait)
     }
 
     unsafe fn copy(&self, to: NonNull<u8>, from: NonNull<u8>, len: usize) -> Result<()> {
-        let _turn = lock(&self.turn);
+        let _turn = lock(&TURN);
         // SAFETY: the caller vouches for both sides, and the call blocks.
         unsafe { queues::copy(self.queue.raw(), CL_BLOCKING, to, from, len) }?.iter().try_for_each(queues::wait)
     }
 
     unsafe fn fill_on(&self, ptr: NonNull<u8>, byte: u8, len: usize, stream: Stream) -> Result<()> {
-        let _turn = lock(&self.turn);
+        let _turn = lock(&TURN);
         // SAFETY: the caller's promise.
         unsafe { queues::fill(queues::resolve(stream, &self.queue), ptr, byte, len) }.map(drop)
     }
 
     unsafe fn copy_on(&self, to: NonNull<u8>, from: NonNull<u8>, len: usize, stream: Stream) -> Result<()> {
-        let _turn = lock(&self.turn);
+        let _turn = lock(&TURN);
         // SAFETY: the caller's promise.
         unsafe { queues::copy(queues::resolve(stream, &self.queue), CL_NON_BLOCKING, to, from, len) }.map(drop)
     }
