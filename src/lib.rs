@@ -52,5 +52,6 @@ pub use umpool_providers::{
 #[doc(hidden)]
 pub use {
     config::Recipe,
+    global::heap,
     umpool_pools::{Recording, concrete, inside},
 };

@@ -35,3 +35,46 @@ fn threads_build_and_hand_over_collections_while_one_trims() {
     let stats = GLOBAL.stats();
     assert!(stats.peak_held_bytes > 5 << 20 && stats.live_bytes < before + (1 << 20), "{stats:?}");
 }
+
+/// Runs the calling test again with a config, and gives whether that passed and what it printed.
+fn with_config(pool: &str) -> Option<(bool, String, tempfile::TempDir)> {
+    std::env::var_os("UMPOOL_CONFIG").is_none().then_some(())?;
+    let (folder, thread) = (tempfile::tempdir().unwrap(), std::thread::current());
+    std::fs::write(folder.path().join("pools.toml"), format!("providers.ram.kind = 'os'\n{pool}")).unwrap();
+    let mut command = std::process::Command::new(std::env::current_exe().unwrap());
+    command.args([thread.name().unwrap(), "--exact"]).current_dir(&folder).env("UMPOOL_CONFIG", "pools.toml");
+    let output = command.output().unwrap();
+    Some((output.status.success(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap(), folder))
+}
+
+#[test]
+fn a_config_gives_it_a_limit_and_a_trace_until_the_program_reads_that_itself() {
+    if let Some((has_passed, text, folder)) = with_config("pools.main = { limit = '100MiB', trace = 'trace.csv' }") {
+        let trace = std::fs::read_to_string(folder.path().join("trace.csv")).unwrap();
+        return assert!(has_passed && trace.contains(",allocate failure,") && trace.contains(",12345,"), "{text}");
+    }
+    let mut bytes = std::hint::black_box(vec![7u8; 12345]);
+    bytes.reserve_exact(60 << 20);
+    bytes.reserve_exact(80 << 20);
+    assert!(Vec::<u8>::new().try_reserve(40 << 20).is_err() && bytes[12344] == 7);
+    umpool::Config::from_env().unwrap();
+    bytes.reserve_exact(200 << 20);
+    assert!(bytes[12344] == 7 && GLOBAL.stats().limit_bytes.is_none());
+}
+
+#[test]
+fn a_bad_free_is_reported_and_may_abort() {
+    use std::alloc::{GlobalAlloc, Layout};
+    if let Some([reported, aborted]) =
+        with_config("[pools.main]").zip(with_config("pools.main.abort_on_bad_free = true")).map(<[_; 2]>::from)
+    {
+        return assert!(
+            reported.0 && !aborted.0 && [reported.1, aborted.1].iter().all(|text| text.contains("umpool: free(0x"))
+        );
+    }
+    // SAFETY: the pool refuses the second free.
+    unsafe {
+        let block = GLOBAL.alloc(Layout::new::<[u8; 7777]>());
+        (0..2).for_each(|_| GLOBAL.dealloc(block, Layout::new::<[u8; 7777]>()));
+    }
+}

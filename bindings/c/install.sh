@@ -11,7 +11,7 @@ version=$(sed -n 's/^version = "\(.*\)"/\1/p' "$here/../../Cargo.toml")
 
 install -D -t "$prefix/bin" "$built/umpool"
 install -D -m 644 -t "$prefix/include" "$here"/include/umpool.{h,hpp}
-install -D -m 644 -t "$prefix/lib" "$built"/libumpool{.a,_cuda.so}
+install -D -m 644 -t "$prefix/lib" "$built"/libumpool{.a,_cuda.so,_malloc.so}
 install -m 644 "$built/libumpool.so" "$prefix/lib/libumpool.so.1"
 # The linker looks for this name, and so do programs that were linked to the first release.
 ln -sf libumpool.so.1 "$prefix/lib/libumpool.so"

@@ -28,7 +28,7 @@ impl Budget {
 
     /// Says whether there was room.
     pub(crate) fn spend(&self, size: usize) -> bool {
-        let add = |spent: usize| spent.checked_add(size).filter(|&spent| spent <= self.limit());
+        let add = |spent: usize| spent.checked_add(size).filter(|&spent| spent <= self.limit() || size == 0);
         self.spent.fetch_update(Relaxed, Relaxed, add).is_ok()
     }
 

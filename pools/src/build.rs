@@ -1,6 +1,7 @@
 //! Makes a pool of each kind. No other module knows them all.
 
 use crate::budget::Budget;
+use crate::checked::checked;
 use crate::inside::Inside;
 use crate::shell::Shell;
 use crate::siblings::{self, Supply};
@@ -13,7 +14,7 @@ use umpool_providers::{Provider, Result};
 /// Makes a pool known to its siblings, and to lookups by pointer.
 fn publish<S: Strategy>(shell: Arc<Shell<S>>) -> Arc<dyn Pool> {
     siblings::enrol(Supply::of(shell.provider()), Arc::<Shell<S>>::downgrade(&shell));
-    let pool: Arc<dyn Pool> = shell;
+    let pool = checked(shell);
     crate::register(&pool);
     pool
 }
@@ -30,7 +31,10 @@ impl PoolParams {
         self.build_on(self.source(provider, other.inside().map(Inside::budget))?)
     }
 
-    fn build_on(&self, source: Source) -> Result<Arc<dyn Pool>> {
+    fn build_on(&self, mut source: Source) -> Result<Arc<dyn Pool>> {
+        if matches!(self.kind(), PoolKind::Disjoint | PoolKind::Proxy) {
+            source.spare_mappings(self.kind() == PoolKind::Disjoint);
+        }
         let pool: Arc<dyn Pool> = match self.kind() {
             PoolKind::Jemalloc => publish(jemalloc::Jemalloc::open(source, &self.values)?),
             PoolKind::Disjoint => {

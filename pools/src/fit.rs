@@ -253,11 +253,6 @@ impl<T: Tag> Fit<T> {
         classes.flat_map(|class| self.class(lane, class))
     }
 
-    /// The lane's holes from the class of `size` up.
-    pub(crate) fn holes(&self, lane: LaneId, size: usize) -> impl Iterator<Item = NodeId> {
-        self.classes(lane, size).flatten()
-    }
-
     /// The size of all the lane's holes.
     #[inline(always)]
     pub(crate) fn bytes(&self, lane: LaneId) -> usize {
@@ -352,8 +347,10 @@ impl<T: Tag> Fit<T> {
         self.discard(lower);
     }
 
-    /// Removes a region that is one hole.
+    /// Removes a hole. What lies on each side of it becomes a region of its own.
     pub(crate) fn remove(&mut self, hole: NodeId) {
+        let Node { below, above, .. } = self[hole];
+        (self[below].above, self[above].below) = (END, END);
         self.unlist(hole);
         self.discard(hole);
     }

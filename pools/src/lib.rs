@@ -7,6 +7,7 @@
 
 mod budget;
 mod build;
+mod checked;
 mod contract;
 mod disjoint;
 mod epochs;
@@ -33,6 +34,7 @@ mod stats;
 mod strategy;
 mod stream;
 mod sync;
+mod vacant;
 
 pub use contract::{Client, Contract, OwnerStreamReuse};
 pub use limit::Limit;
@@ -52,6 +54,7 @@ pub use stats::{BucketStats, Stats};
 #[allow(missing_docs)]
 pub mod concrete {
     pub type JemallocPool = crate::shell::Shell<crate::jemalloc::Jemalloc>;
+    pub use crate::{checked::checked, jemalloc::Cache, sync::platform::thread};
     pub type DisjointPool = crate::shell::Shell<crate::disjoint::Disjoint>;
     pub type StreamPool = crate::shell::Shell<crate::stream::StreamOrdered>;
 }

@@ -2,7 +2,20 @@
 
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
-use umpool_providers::{Error, Result, sys};
+use umpool_providers::{Error, ErrorKind, Result, sys};
+
+/// Fails unless the heap has room for what one call may add to a pool's books.
+pub(crate) fn check_heap() -> Result<()> {
+    const CUSHION: usize = 64 << 10;
+    let mut probe = Vec::<u8>::new();
+    let reserved = probe.try_reserve_exact(CUSHION);
+    std::hint::black_box(probe.as_ptr());
+    reserved.map_err(|_| no_heap())
+}
+
+pub(crate) fn no_heap() -> Error {
+    Error::new(ErrorKind::OutOfMemory, "the process has no room for the pool's books")
+}
 
 /// A vector whose growth can fail.
 pub(crate) struct MetaVec<T> {

@@ -2,7 +2,7 @@
 
 use crate::meta::{Mapping, MetaVec};
 use crate::sync::Lock;
-use std::marker::PhantomData;
+use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU64};
 use umpool_providers::{Error, Result};
@@ -19,30 +19,56 @@ pub(crate) unsafe trait Entry: Sync {}
 unsafe impl Entry for AtomicU64 {}
 
 /// One entry for each `1 << SHIFT` bytes. Only the pages that hold written entries become resident.
+#[repr(C)]
 pub(crate) struct PageMap<E, const SHIFT: u32> {
-    root: Mapping,
+    reader: Reader<E, SHIFT>,
+    _root: Mapping,
     leaves: Box<Lock<MetaVec<Mapping>>>,
-    _entries: PhantomData<E>,
 }
 
-impl<E: Entry, const SHIFT: u32> PageMap<E, SHIFT> {
-    pub(crate) fn new() -> Result<Self> {
-        let root = Mapping::new(LEAVES * size_of::<usize>())?;
-        Ok(Self { root, leaves: Box::new(Lock::new(MetaVec::new())), _entries: PhantomData })
+/// The way to a map's entries.
+pub(crate) struct Reader<E, const SHIFT: u32>(NonNull<[AtomicPtr<E>; LEAVES]>);
+
+// SAFETY: it only gives shared entries.
+unsafe impl<E: Entry, const SHIFT: u32> Send for Reader<E, SHIFT> {}
+// SAFETY: as above.
+unsafe impl<E: Entry, const SHIFT: u32> Sync for Reader<E, SHIFT> {}
+
+impl<E: Entry, const SHIFT: u32> Reader<E, SHIFT> {
+    /// # Safety
+    /// The result is not used once the map is dropped.
+    pub(crate) unsafe fn copy(&self) -> Self {
+        Self(self.0)
     }
 
     #[inline(always)]
     fn root(&self) -> &[AtomicPtr<E>; LEAVES] {
-        // SAFETY: the mapping has that size, and starts as null pointers.
-        unsafe { self.root.start().as_ref() }
+        // SAFETY: the map is alive, and its root has that size and starts as null pointers.
+        unsafe { self.0.as_ref() }
     }
 
     /// The entry for `address`; always there once `prepare` has covered it.
     #[inline(always)]
     pub(crate) fn get(&self, address: usize) -> Option<&E> {
-        let leaf = std::ptr::NonNull::new(self.root().get(address >> LEAF_SHIFT)?.load(Acquire))?;
+        let leaf = NonNull::new(self.root().get(address >> LEAF_SHIFT)?.load(Acquire))?;
         // SAFETY: a leaf has an entry for each index of 32 - SHIFT bits, and lives as long as the map.
         Some(unsafe { leaf.add(address as u32 as usize >> SHIFT).as_ref() })
+    }
+}
+
+impl<E, const SHIFT: u32> std::ops::Deref for PageMap<E, SHIFT> {
+    type Target = Reader<E, SHIFT>;
+
+    #[inline(always)]
+    fn deref(&self) -> &Self::Target {
+        &self.reader
+    }
+}
+
+impl<E: Entry, const SHIFT: u32> PageMap<E, SHIFT> {
+    pub(crate) fn new() -> Result<Self> {
+        let root = Mapping::new(LEAVES * size_of::<usize>())?;
+        Ok(Self { reader: Reader(root.start()), _root: root, leaves: Box::new(Lock::new(MetaVec::new())) })
     }
 
     /// The entries for `size` bytes from `address`.

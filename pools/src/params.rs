@@ -62,6 +62,14 @@ settings! {
         arenas: u32 as Plain = 0, for Jemalloc;
         /// The most bytes that each thread caches; 8 MiB by default.
         thread_cache: usize as Size = 8 << 20, for Jemalloc;
+        /// The most that all threads cache together, beyond 128 KiB each; 64 MiB by default.
+        all_thread_caches: usize as Size = 64 << 20, for Jemalloc;
+        /// Whether a thread gives idle OS memory back while nobody calls the pool. With `None`, the default, one does,
+        /// except under `libumpool_malloc.so`.
+        decay_thread: Option<bool> as Plain = None, for Jemalloc;
+        /// Whether a bad free ends the process, where the pool is its heap. With `None`, the default, it does under
+        /// `libumpool_malloc.so`, and `GlobalPool` only reports it.
+        abort_on_bad_free: Option<bool> as Plain = None, for Jemalloc;
         /// How long memory stays unused before it is given back; 10,000 by default.
         decay_ms: u32 as Plain = 10_000, for Jemalloc;
         /// The least size of a slab, rounded up to 4 KiB; 64 KiB by default.
@@ -102,6 +110,12 @@ impl PoolParams {
         self
     }
 
+    /// `decay_thread` and `abort_on_bad_free`.
+    #[doc(hidden)]
+    pub fn heap_choices(&self) -> [Option<bool>; 2] {
+        [self.values.decay_thread, self.values.abort_on_bad_free]
+    }
+
     /// The kind given to `new`.
     pub fn kind(&self) -> PoolKind {
         self.kind
@@ -121,6 +135,7 @@ impl PoolParams {
             ),
             ("chunk_size", (64 << 10..=1 << 40).contains(&values.chunk_size), "must be from 64KiB to 1TiB"),
             ("arenas", values.arenas <= 1024, "must be at most 1024"),
+            ("all_thread_caches", values.all_thread_caches <= MAX_SIZE, "must be at most 128TiB"),
             ("thread_cache", values.thread_cache <= 1 << 30, "must be at most 1GiB"),
             ("slab_min_size", (1..=1 << 30).contains(&values.slab_min_size), "must be from 1 to 1GiB"),
             ("max_poolable_size", values.max_poolable_size <= MAX_SIZE, "must be at most 128TiB"),

@@ -35,6 +35,71 @@ pub(crate) fn not_live(address: usize) -> Error {
     Error::pointer(address, "is not the start of a live block of this pool: it is freed, interior or foreign")
 }
 
+pub(crate) fn is_aligned(ptr: NonNull<u8>, align: usize) -> bool {
+    align == 0 || align.is_power_of_two() && ptr.addr().get().is_multiple_of(align)
+}
+
+pub(crate) fn keeps_its_place(ptr: NonNull<u8>, usable: usize, size: usize, align: usize) -> bool {
+    is_aligned(ptr, align) && (usable / 2..=usable).contains(&size)
+}
+
+/// A block that grows in small steps gets an eighth more if there is room, so that it moves ever more rarely.
+pub(crate) fn with_headroom<T>(usable: usize, size: usize, take: impl Fn(usize) -> Result<T>) -> Result<T> {
+    let roomy = usable + usable / 8;
+    if size > usable && size < roomy { take(roomy).or_else(|_| take(size)) } else { take(size) }
+}
+
+/// Copies a block to a new one and frees it. After an error, it is the new one that is freed.
+///
+/// # Safety
+/// Both blocks are the caller's, and each has at least `len` bytes.
+pub(crate) unsafe fn move_block<P: Pool + ?Sized>(
+    pool: &P,
+    to: NonNull<u8>,
+    from: NonNull<u8>,
+    len: usize,
+) -> Result<NonNull<u8>> {
+    // SAFETY: the caller's promise.
+    unsafe { pool.provider().copy(to, from, len).and_then(|()| pool.free(from)).inspect_err(|_| drop(pool.free(to))) }?;
+    Ok(to)
+}
+
+/// For a pool around another, in the field `$inner`: passes on the methods that touch no block's life or size.
+macro_rules! forward {
+    ($inner:tt) => {
+        forward! { $inner:
+            fn kind() -> &'static str;
+            fn provider() -> &Arc<dyn Provider>;
+            fn trim(keep_bytes: usize) -> Result<()>;
+            fn set_limit(limit_bytes: Option<usize>) -> Result<()>;
+            fn reset_peaks() -> ();
+            fn on_out_of_memory(handler: OutOfMemoryHandler) -> Result<()>;
+            fn detach(stream: Stream) -> Result<()>;
+            fn end_capture(stream: Stream) -> Result<()>;
+            fn hold(ptr: NonNull<u8>) -> Result<Keep>;
+            fn set_lent(ptr: NonNull<u8>, lent: bool) -> Result<()>;
+            fn inside() -> Option<&dyn Inside>;
+        }
+        forward! { $inner:
+            unsafe fn record_use(ptr: NonNull<u8>, stream: Stream);
+            unsafe fn attach(stream: Stream, owner: Option<Keep>);
+            unsafe fn begin_capture(stream: Stream, scope: &Scope);
+        }
+    };
+    ($inner:tt: $(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty;)+) => {$(
+        fn $name(&self, $($argument: $type),*) -> $result {
+            self.$inner.$name($($argument),*)
+        }
+    )+};
+    ($inner:tt: $(unsafe fn $name:ident($($argument:ident: $type:ty),*);)+) => {$(
+        unsafe fn $name(&self, $($argument: $type),*) -> Result<()> {
+            // SAFETY: the caller's promise is the same.
+            unsafe { self.$inner.$name($($argument),*) }
+        }
+    )+};
+}
+pub(crate) use forward;
+
 fn lacks<T>() -> Result<T> {
     Err(Error::unsupported("this pool does not have that ability"))
 }
@@ -96,7 +161,7 @@ pub unsafe trait Pool: Any + Send + Sync {
         let size = count.checked_mul(size).ok_or_else(Error::too_large)?;
         let block = self.alloc(size, align)?;
         // SAFETY: the block is new, and nobody else has it.
-        unsafe { self.provider().fill(block, 0, size).inspect_err(|_| drop(self.free(block))) }?;
+        unsafe { self.provider().zero(block, size).inspect_err(|_| drop(self.free(block))) }?;
         Ok(block)
     }
 
@@ -106,17 +171,12 @@ pub unsafe trait Pool: Any + Send + Sync {
     /// As for `free`.
     unsafe fn realloc(&self, ptr: NonNull<u8>, size: usize, align: usize) -> Result<NonNull<u8>> {
         let usable = self.usable_size(ptr)?;
-        let is_aligned = align == 0 || align.is_power_of_two() && ptr.addr().get().is_multiple_of(align);
-        if is_aligned && size <= usable && size >= usable / 2 {
+        if keeps_its_place(ptr, usable, size, align) {
             return Ok(ptr);
         }
-        let moved = self.alloc(size, align)?;
-        // SAFETY: both blocks are the caller's, and each has at least that many bytes.
-        unsafe {
-            let copied = self.provider().copy(moved, ptr, size.min(usable));
-            copied.and_then(|()| self.free(ptr)).inspect_err(|_| drop(self.free(moved)))?;
-        }
-        Ok(moved)
+        // SAFETY: the caller's promise, and the new block has at least that many bytes.
+        with_headroom(usable, size, |size| self.alloc(size, align))
+            .and_then(|to| unsafe { move_block(self, to, ptr, size.min(usable)) })
     }
 
     /// Gives cached memory back until at most `keep_bytes` are held, or none is left to give.

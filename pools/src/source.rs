@@ -6,14 +6,16 @@ use crate::epochs::Epochs;
 use crate::inside::{Account, Holding};
 use crate::params::Values;
 use crate::sync::Lock;
-use crate::{Contract, OwnerStreamReuse};
+use crate::vacant::{Vacant, WORTH_A_MAPPING};
+use crate::{Contract, OwnerStreamReuse, meta};
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use umpool_providers::fork::Origin;
-use umpool_providers::{Clearing, Error, ErrorKind, Provider, ProviderInfo, Result};
+use umpool_providers::{Clearing, Error, ErrorKind, Provider, ProviderInfo, Result, checker};
 
 /// Memory from the provider. `address` is aligned as asked, and may lie past the provider's own pointer.
 #[derive(Clone, Copy, Debug)]
@@ -22,6 +24,18 @@ pub(crate) struct Chunk {
     pub size: usize,
     padded_address: usize,
     padded_size: usize,
+}
+
+impl Chunk {
+    fn unpadded(range: Range<usize>) -> Self {
+        Self { address: range.start, size: range.len(), padded_address: range.start, padded_size: range.len() }
+    }
+
+    /// What lies below a range of an elastic provider's chunk, the range, and what lies above.
+    pub(crate) fn split(self, range: Range<usize>) -> [Option<Self>; 3] {
+        [self.address..range.start, range.clone(), range.end..self.address + self.size]
+            .map(|part| (!part.is_empty()).then(|| Self::unpadded(part)))
+    }
 }
 
 pub struct Source {
@@ -33,6 +47,9 @@ pub struct Source {
     pub(crate) reuse_on_stream: bool,
     pub(crate) epochs: Epochs,
     origin: Origin,
+    is_elastic: bool,
+    /// With whether every small chunk goes there, and not only those that the provider fails to take.
+    vacant: Option<(Vacant, bool)>,
     budget: Arc<Budget>,
     held: AtomicUsize,
     peak: AtomicUsize,
@@ -82,6 +99,8 @@ impl Source {
             reuse_on_stream: values.reuse_on_stream,
             epochs: Epochs::new(),
             origin: if info.survives_fork { Origin::any() } else { Origin::here() },
+            is_elastic: provider.is_elastic(),
+            vacant: None,
             chunks: provider.streams().map(|_| Lock::new(BTreeMap::new())),
             provider,
             info,
@@ -102,6 +121,16 @@ impl Source {
     /// What the owner-stream contract needs of a provider that has streams.
     pub(crate) fn clearing(&self) -> Result<Option<&dyn Clearing>> {
         clearing_of(&*self.provider)
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_elastic(&self) -> bool {
+        self.is_elastic
+    }
+
+    /// For a pool of many small chunks, which may use the heap.
+    pub(crate) fn spare_mappings(&mut self, always: bool) {
+        self.vacant = self.is_elastic.then(|| (Vacant::new(), always));
     }
 
     /// For memory that a child would share with its parent.
@@ -257,7 +286,11 @@ impl Source {
 
     fn take_padded(&self, size: usize, align: usize, padding: usize) -> Result<Chunk> {
         let padded_size = (size + padding).next_multiple_of(self.info.granularity);
-        let start = self.gain(padded_size, || self.provider.alloc(padded_size, align.min(self.info.max_alignment)))?;
+        let vacant = self.vacant.as_ref().filter(|_| padded_size < WORTH_A_MAPPING);
+        let start = self.gain(padded_size, || match vacant.and_then(|vacant| vacant.0.take(padded_size, align)) {
+            Some(address) => Ok(pointer(address)),
+            None => self.provider.alloc(padded_size, align.min(self.info.max_alignment)),
+        })?;
         let padded_address = start.as_ptr().expose_provenance();
         let address = padded_address.next_multiple_of(align);
         Ok(Chunk { address, size: padded_size - padding, padded_address, padded_size })
@@ -288,8 +321,49 @@ impl Source {
     pub(crate) fn give(&self, chunk: &Chunk) -> Result<()> {
         // The provider may give this address to another thread as soon as it has it back.
         self.unlist(chunk);
-        // SAFETY: the pointer and size are those of one `alloc`, and pools return only idle chunks, once.
-        let free = || unsafe { self.provider.free(pointer(chunk.padded_address), chunk.padded_size) };
-        self.lose(chunk.padded_size, free).inspect_err(|_| self.list(chunk))
+        let range = chunk.padded_address..chunk.padded_address + chunk.padded_size;
+        checker::allow(range.start, range.len(), true);
+        let free = || match &self.vacant {
+            Some((vacant, true)) if range.len() < WORTH_A_MAPPING => {
+                self.vacate(vacant, &range).or_else(|_| self.free(range.clone()))
+            }
+            Some((vacant, _)) => self.free(range.clone()).or_else(|_| self.vacate(vacant, &range)),
+            None => self.free(range.clone()),
+        };
+        self.lose(range.len(), free).inspect_err(|_| self.list(chunk))
+    }
+
+    fn free(&self, range: Range<usize>) -> Result<()> {
+        // SAFETY: it is one `alloc`, or whole pages of an elastic provider's. Pools return only idle memory, once.
+        unsafe { self.provider.free(pointer(range.start), range.len()) }
+    }
+
+    fn vacate(&self, vacant: &Vacant, range: &Range<usize>) -> Result<()> {
+        // SAFETY: the range is an idle chunk.
+        meta::check_heap().and_then(|()| unsafe { self.provider.purge(pointer(range.start), range.len()) })?;
+        vacant.keep(range.clone(), |long| self.free(long).is_ok());
+        Ok(())
+    }
+
+    /// Changes the size of an elastic provider's chunk, which may move. Its contents are the caller's alone meanwhile.
+    pub(crate) fn resize(
+        &self,
+        chunk: &Chunk,
+        size: usize,
+        align: usize,
+        accept: &dyn Fn(usize) -> Result<()>,
+    ) -> Result<Chunk> {
+        let size = size.next_multiple_of(self.info.granularity);
+        // SAFETY: an elastic provider's chunks have no padding, and the caller owns this one.
+        let resize = || unsafe { self.provider.resize(pointer(chunk.address), [chunk.size, size], align, accept) };
+        let address = self.gain(size.saturating_sub(chunk.size), resize)?.as_ptr().expose_provenance();
+        self.refund(chunk.size.saturating_sub(size));
+        Ok(Chunk::unpadded(address..address + size))
+    }
+}
+
+impl Drop for Source {
+    fn drop(&mut self) {
+        self.vacant.iter().for_each(|(vacant, _)| vacant.clear(|range| self.free(range).is_ok()));
     }
 }

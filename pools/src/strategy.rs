@@ -99,7 +99,24 @@ pub trait Strategy: Send + Sync + 'static {
 
     fn alloc(&self, request: Request) -> Result<usize>;
 
+    /// Like `alloc`, and says whether the block is known to be all zeros.
+    #[inline]
+    fn alloc_noting_zeros(&self, request: Request) -> Result<(usize, bool)> {
+        self.alloc(request).map(|address| (address, false))
+    }
+
     fn free(&self, address: usize) -> Result<()>;
+
+    /// The size of the unmarked block that starts here, if it can tell without a lock.
+    #[inline]
+    fn usable(&self, _address: usize) -> Option<usize> {
+        None
+    }
+
+    /// Resizes an unmarked block without copying it, if it can, and gives its address. The old one is aligned as asked.
+    fn resize(&self, _address: usize, _request: Request) -> Result<Option<usize>> {
+        Ok(None)
+    }
 
     /// As in `Pool`.
     fn disown(&self, _address: usize) -> Result<()> {

@@ -6,6 +6,8 @@
 
 mod build;
 mod bytes;
+#[doc(hidden)]
+pub mod checker;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod device;

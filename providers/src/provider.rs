@@ -174,6 +174,38 @@ pub unsafe trait Provider: Any + Send + Sync {
         Ok(())
     }
 
+    /// Like `fill` with zeros, but it may drop the range's physical memory instead of writing to it.
+    ///
+    /// # Safety
+    /// The bytes are a range.
+    #[doc(hidden)]
+    unsafe fn zero(&self, ptr: NonNull<u8>, len: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.fill(ptr, 0, len) }
+    }
+
+    /// Whether chunks are plain private mappings: new and purged bytes are zeros, `free` takes any whole pages, and
+    /// `resize` works.
+    #[doc(hidden)]
+    fn is_elastic(&self) -> bool {
+        false
+    }
+
+    /// Changes a chunk's size without copying. `accept` is asked about each address that it may get.
+    ///
+    /// # Safety
+    /// As for `free`, and both sizes are multiples of the granularity.
+    #[doc(hidden)]
+    unsafe fn resize(
+        &self,
+        _ptr: NonNull<u8>,
+        _sizes: [usize; 2],
+        _align: usize,
+        _accept: &dyn Fn(usize) -> Result<()>,
+    ) -> Result<NonNull<u8>> {
+        Err(Error::unsupported("this provider cannot resize a chunk"))
+    }
+
     /// Like `fill`, but in the order of `stream`. The default waits for it.
     ///
     /// # Safety

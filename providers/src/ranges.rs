@@ -31,6 +31,11 @@ impl Ranges {
         self.ends.remove(&start).inspect(|end| _ = self.by_size.remove(&(end - start, start)))
     }
 
+    /// The last free range that starts at or before `position`; an empty one if there is none.
+    pub fn around(&self, position: usize) -> Range<usize> {
+        self.ends.range(..=position).next_back().map_or(0..0, |(&start, &end)| start..end)
+    }
+
     /// Takes from the smallest range that fits, and gives the start.
     pub fn take(&mut self, size: usize, align: usize) -> Option<usize> {
         let fits = |&(len, start): &(usize, usize)| start.wrapping_neg() % align <= len - size;

@@ -79,6 +79,20 @@ impl Codec<bool> for Plain {
     }
 }
 
+/// `None` leaves the choice to whoever opens the pool.
+impl Codec<Option<bool>> for Plain {
+    fn read(value: &Value) -> Result<Option<bool>> {
+        match value {
+            Value::Bool(flag) => Ok(Some(*flag)),
+            Value::Text(text) if text.trim().eq_ignore_ascii_case("auto") => Ok(None),
+            _ => Err(value.is_not("true, false or \"auto\"")),
+        }
+    }
+    fn show(flag: &Option<bool>) -> Value {
+        flag.map_or_else(|| Value::Text("auto".into()), Value::Bool)
+    }
+}
+
 impl Codec<u32> for Plain {
     fn read(value: &Value) -> Result<u32> {
         match value {

@@ -1,6 +1,6 @@
 //! The OS calls that providers and pools make. Nothing here uses the global allocator.
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, checker};
 use std::ffi::{CStr, c_int, c_void};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::ptr::{self, NonNull};
@@ -82,6 +82,7 @@ pub fn reserve(len: usize, align: usize) -> Result<NonNull<u8>> {
 /// The caller owns the addresses, and nothing uses them.
 pub unsafe fn decommit(at: NonNull<u8>, len: usize) -> Result<()> {
     let flags = ANONYMOUS | libc::MAP_NORESERVE | libc::MAP_FIXED;
+    checker::allow(at.addr().get(), len, true);
     // SAFETY: the caller's promise.
     unsafe { mmap(at.as_ptr(), len, libc::PROT_NONE, flags, -1, 0).map(drop) }
 }
@@ -125,13 +126,29 @@ pub unsafe fn protect(at: NonNull<u8>, len: usize, rights: c_int) -> Result<()> 
     check("mprotect", unsafe { libc::mprotect(at.as_ptr().cast(), len, rights) })
 }
 
-/// Drops the physical memory behind private pages.
+/// Changes a private mapping's size, in place or by moving it over a reservation of the new size.
+///
+/// # Safety
+/// The caller owns both, and nothing uses them meanwhile.
+pub unsafe fn remap(at: NonNull<u8>, old: usize, new: usize, to: Option<NonNull<u8>>) -> Result<NonNull<u8>> {
+    let (flags, to) = to.map_or((0, at), |to| (libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED, to));
+    // SAFETY: the caller's promise.
+    let moved = unsafe { libc::mremap(at.as_ptr().cast(), old, new, flags, to.as_ptr()) };
+    check("mremap", if moved == libc::MAP_FAILED { -1 } else { 0 }).map(|()| to)
+}
+
+/// Drops the physical memory behind pages that no other process has, which then read as zeros.
 ///
 /// # Safety
 /// The caller owns the pages and needs nothing in them.
-pub unsafe fn purge(at: NonNull<u8>, len: usize) -> Result<()> {
+pub unsafe fn purge(at: NonNull<u8>, len: usize, may_be_of_a_file: bool) -> Result<()> {
     // SAFETY: the caller's promise.
-    check("madvise", unsafe { libc::madvise(at.as_ptr().cast(), len, libc::MADV_DONTNEED) })
+    let advise = |advice| check("madvise", unsafe { libc::madvise(at.as_ptr().cast(), len, advice) });
+    match may_be_of_a_file.then(|| advise(libc::MADV_REMOVE)) {
+        Some(Err(error)) if error.native_code() != Some(libc::EINVAL) => Err(error),
+        Some(Ok(())) => Ok(()),
+        _ => advise(libc::MADV_DONTNEED),
+    }
 }
 
 /// Asks for or against transparent huge pages. A kernel without them ignores it.
@@ -234,6 +251,13 @@ pub fn coarse_millis() -> u64 {
     now.tv_sec as u64 * 1000 + now.tv_nsec as u64 / 1_000_000
 }
 
+/// A number above 0 that no other running thread has.
+#[cfg(not(target_arch = "x86_64"))]
+pub fn thread_pointer() -> usize {
+    // SAFETY: this has no conditions.
+    unsafe { libc::pthread_self() as usize }
+}
+
 /// The kernel's number for the calling thread.
 pub fn thread_id() -> u32 {
     // SAFETY: no pointer is passed.
@@ -267,22 +291,63 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<std::th
     started.map(|handle| handle.thread().clone()).map_err(|error| io_error("pthread_create", &error))
 }
 
-/// A function that runs when a thread exits, after Rust's own thread-local destructors.
+/// Starts a detached thread that takes no signal, and says whether it has. It uses no Rust allocation.
+pub fn spawn_quietly(name: &CStr, work: fn()) -> bool {
+    extern "C" fn start(work: *mut c_void) -> *mut c_void {
+        // SAFETY: it is the function from below.
+        unsafe { std::mem::transmute::<*mut c_void, fn()>(work)() };
+        ptr::null_mut()
+    }
+    // SAFETY: zeros are valid for the plain C types, which the calls then fill. A new thread inherits the mask.
+    unsafe {
+        let (mut all, mut old, mut thread) = (std::mem::zeroed(), std::mem::zeroed(), 0);
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut old);
+        let has_started = libc::pthread_create(&mut thread, ptr::null(), start, work as *mut c_void) == 0;
+        libc::pthread_sigmask(libc::SIG_SETMASK, &old, ptr::null_mut());
+        has_started.then(|| (libc::pthread_setname_np(thread, name.as_ptr()), libc::pthread_detach(thread))).is_some()
+    }
+}
+
+/// Reads a variable of the environment, unless it is missing or empty. It takes no lock.
+pub fn variable<T>(name: &CStr, read: impl FnOnce(&CStr) -> T) -> Option<T> {
+    // SAFETY: the result is null or a C string. Whoever changes the environment vouches that nobody is reading it.
+    let value = unsafe { NonNull::new(libc::getenv(name.as_ptr())).map(|value| CStr::from_ptr(value.as_ptr())) };
+    value.filter(|value| !value.is_empty()).map(read)
+}
+
+/// Writes one short line to standard error.
+pub fn complain(text: std::fmt::Arguments<'_>) {
+    let mut line = std::io::Cursor::new([0; 1024]);
+    let _ = std::io::Write::write_fmt(&mut line, format_args!("umpool: {text}\n"));
+    // SAFETY: that many bytes are written.
+    unsafe { libc::write(libc::STDERR_FILENO, line.get_ref().as_ptr().cast(), line.position() as usize) };
+}
+
+/// A word for each thread, and a function that gets it when the thread exits, after Rust's own thread-local destructors.
+/// Unlike a thread-local variable in a shared library, reading it never calls `malloc`.
 #[derive(Clone, Copy)]
 pub struct ExitHook(libc::pthread_key_t);
 
 impl ExitHook {
-    /// Registers `hook`, which runs on each thread that called `arm`.
+    /// Registers `hook`, which runs on each thread that has set its word.
     pub fn new(hook: extern "C" fn(*mut c_void)) -> Option<Self> {
         let mut key = 0;
         // SAFETY: `key` is writable.
         (unsafe { libc::pthread_key_create(&mut key, Some(hook)) } == 0).then_some(Self(key))
     }
 
-    /// Makes the hook run for the calling thread.
-    pub fn arm(self) -> bool {
+    /// Sets the calling thread's word. The hook runs for it unless that is 0.
+    pub fn set(self, word: usize) -> bool {
         // SAFETY: the key is never deleted, and the value is never read through.
-        unsafe { libc::pthread_setspecific(self.0, ptr::dangling()) == 0 }
+        unsafe { libc::pthread_setspecific(self.0, ptr::with_exposed_provenance(word)) == 0 }
+    }
+
+    /// The calling thread's word, which is null again by the time that the hook runs.
+    #[inline]
+    pub fn get(self) -> *mut c_void {
+        // SAFETY: the key is never deleted.
+        unsafe { libc::pthread_getspecific(self.0) }
     }
 }
 

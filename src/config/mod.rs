@@ -89,6 +89,7 @@ impl Config {
 
     /// Reads the file that the variable `UMPOOL_CONFIG` names.
     pub fn from_env() -> Result<Self> {
+        crate::global::heap::yield_config();
         let path = std::env::var_os("UMPOOL_CONFIG").filter(|path| !path.is_empty());
         Self::from_path(
             path.ok_or_else(|| Error::input("UMPOOL_CONFIG is not set; set it to the path of a config file"))?,

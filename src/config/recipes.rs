@@ -1,12 +1,13 @@
 //! A config's pools one by one, for the preloaded libraries, which choose them by their memory.
 
 use super::{Config, PoolEntry, Spec};
-use crate::{MemoryKind, PoolParams, ProviderKind, ProviderParams, Recorder};
+use crate::{Error, MemoryKind, PoolKind, PoolParams, ProviderKind, ProviderParams, Recorder, Result};
 
 /// All that it takes to open one built-in pool on a built-in provider.
 #[doc(hidden)]
 #[derive(Clone, Debug)]
 pub struct Recipe {
+    pub name: String,
     pub provider: ProviderParams,
     pub pool: PoolParams,
     pub recorder: Option<Recorder>,
@@ -21,11 +22,23 @@ impl Config {
                 if (provider.kind(), provider.memory_kind()) == (kind, memory) =>
             {
                 let recorder = entry.trace.as_ref().map(|(path, events)| Recorder::new(path).flight_recorder(*events));
-                Some(Recipe { provider: provider.clone(), pool: pool.clone(), recorder })
+                Some(Recipe { name: entry.name.clone(), provider: provider.clone(), pool: pool.clone(), recorder })
             }
             _ => None,
         };
         let (main, others): (Vec<_>, Vec<_>) = self.pools.iter().partition(|entry| entry.name == "main");
         main.into_iter().chain(others).filter_map(recipe).collect()
+    }
+
+    /// The pool for the process's heap: one on private OS memory, and by choice the one named `malloc`.
+    #[doc(hidden)]
+    pub fn heap_recipe(&self) -> Result<Option<Recipe>> {
+        let all = self.recipes(ProviderKind::Os, MemoryKind::System);
+        match all.iter().find(|recipe| recipe.name == "malloc").or(all.first()) {
+            Some(Recipe { name, pool, .. }) if pool.kind() != PoolKind::Jemalloc => {
+                Err(Error::input(format!("pool `{name}` cannot be the process's heap: that needs kind = \"jemalloc\"")))
+            }
+            chosen => Ok(chosen.cloned()),
+        }
     }
 }

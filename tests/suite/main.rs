@@ -7,6 +7,7 @@
 mod bounds;
 mod buffers;
 mod capture;
+mod checkers;
 mod cli;
 mod config;
 mod conformance;
@@ -16,6 +17,7 @@ mod domains;
 mod faults;
 #[cfg(feature = "cuda")]
 mod gpu;
+mod host;
 mod inside;
 mod ipc;
 mod jemalloc;

@@ -1,20 +1,19 @@
 //! Turns results into status codes, and keeps each thread's last error.
 
 use api::{Error, ErrorKind, Result};
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 const INTERNAL: c_int = 10;
 
-#[derive(Default)]
-struct Failure {
-    text: CString,
-    kind: c_int,
-    native_code: c_int,
+thread_local! {
+    /// The last failure's kind and native code.
+    static CODES: Cell<(c_int, c_int)> = const { Cell::new((0, 0)) };
+    /// Its text cannot be kept if the heap is full, or the thread is exiting.
+    static HAS_TEXT: Cell<bool> = const { Cell::new(false) };
+    static TEXT: RefCell<CString> = RefCell::default();
 }
-
-thread_local!(static LAST: RefCell<Failure> = RefCell::default());
 
 pub fn c_string(text: String) -> CString {
     CString::new(text.replace('\0', "\\0")).unwrap_or_default()
@@ -41,15 +40,21 @@ fn code(kind: ErrorKind) -> c_int {
 pub fn guard<T>(work: impl FnOnce() -> Result<T>) -> Result<T, c_int> {
     match catch_unwind(AssertUnwindSafe(work)) {
         Ok(Ok(value)) => Ok(value),
-        Ok(Err(error)) => Err(remember(error.to_string(), code(error.kind()), error.native_code().unwrap_or(0))),
-        Err(_) => Err(remember("umpool panicked; please report this".into(), INTERNAL, 0)),
+        Ok(Err(error)) => Err(remember(&error, code(error.kind()), error.native_code().unwrap_or(0))),
+        Err(_) => Err(remember(&"umpool panicked; please report this", INTERNAL, 0)),
     }
 }
 
+/// Whether there is memory for the text of an error.
+pub fn has_heap() -> bool {
+    let mut probe = Vec::<u8>::new();
+    probe.try_reserve_exact(16 << 10).is_ok() && !std::hint::black_box(probe.as_ptr()).is_null()
+}
+
 #[cold]
-fn remember(text: String, kind: c_int, native_code: c_int) -> c_int {
-    // A thread that is exiting has nowhere to keep it.
-    let _ = LAST.try_with(|last| last.replace(Failure { text: c_string(text), kind, native_code }));
+fn remember(text: &dyn std::fmt::Display, kind: c_int, native_code: c_int) -> c_int {
+    CODES.set((kind, native_code));
+    HAS_TEXT.set(has_heap() && TEXT.try_with(|last| last.replace(c_string(text.to_string()))).is_ok());
     kind
 }
 
@@ -77,15 +82,16 @@ pub extern "C" fn umpool_version() -> *const c_char {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn umpool_last_error() -> *const c_char {
-    LAST.try_with(|last| last.borrow().text.as_ptr()).unwrap_or(c"".as_ptr())
+    let kept = HAS_TEXT.get().then(|| TEXT.try_with(|last| last.borrow().as_ptr()).ok()).flatten();
+    kept.unwrap_or(if CODES.get().0 == 0 { c"" } else { c"a call failed, and there is no memory to say more" }.as_ptr())
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn umpool_last_error_kind() -> c_int {
-    LAST.try_with(|last| last.borrow().kind).unwrap_or(0)
+    CODES.get().0
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn umpool_last_native_code() -> c_int {
-    LAST.try_with(|last| last.borrow().native_code).unwrap_or(0)
+    CODES.get().1
 }

@@ -1,6 +1,6 @@
 //! Opening and closing pools.
 
-use crate::errors::{c_string, guard, required, status, string};
+use crate::errors::{c_string, guard, has_heap, required, status, string};
 use api::concrete::{JemallocPool, StreamPool};
 use api::{Config, DriverContext, Error, Pool, PoolSet, Result};
 use std::any::Any;
@@ -42,7 +42,10 @@ impl Handle {
 fn guard_in<T>(handle: Option<&Handle>, work: impl FnOnce() -> Result<T>) -> Result<T, c_int> {
     #[cold]
     fn named(error: Error, handle: Option<&Handle>) -> Error {
-        handle.into_iter().fold(error, |error, handle| error.context(format_args!("pool `{}`", handle.name())))
+        handle
+            .filter(|_| has_heap())
+            .into_iter()
+            .fold(error, |error, handle| error.context(format_args!("pool `{}`", handle.name())))
     }
     guard(|| work().map_err(|error| named(error, handle)))
 }

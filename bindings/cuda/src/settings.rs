@@ -56,6 +56,7 @@ impl Settings {
         let config = variable("UMPOOL_CONFIG").map(Config::from_path).transpose()?;
         let recipes = |memory| config.iter().flat_map(move |config| config.recipes(ProviderKind::Cuda, memory));
         let whole = |memory| Recipe {
+            name: String::new(),
             provider: ProviderParams::new(ProviderKind::Cuda).memory(memory),
             pool: PoolParams::new(PoolKind::Proxy).cache(CACHE),
             recorder: None,

@@ -1,10 +1,12 @@
 //! The slabs of one block size.
 
+use crate::meta::{check_heap, no_heap};
 use crate::params::Values;
 use crate::source::Chunk;
 use crate::{Block, BucketStats, SharedLimit};
 use std::hint::select_unpredictable;
 use std::num::NonZeroUsize;
+use umpool_providers::Result;
 
 pub(super) const PAGE: usize = 4096;
 
@@ -151,6 +153,16 @@ impl Bucket {
         Some(self.block_size)
     }
 
+    /// Makes room in the lists for one more slab, so that a full heap is an error, and a free needs none.
+    pub(super) fn prepare(&mut self) -> Result<()> {
+        let more = self.slabs.len() + 2 - self.vacant.len();
+        self.slabs
+            .try_reserve(2)
+            .and_then(|()| self.vacant.try_reserve(more))
+            .map_err(|_| no_heap())
+            .and_then(|()| check_heap())
+    }
+
     pub(super) fn add_slab(&mut self, chunk: Chunk) -> usize {
         let id = self.vacant.pop().map_or(self.slabs.len().max(1), |id| id as usize);
         self.slabs.resize_with(self.slabs.len().max(id + 1), Slab::default);
@@ -162,8 +174,8 @@ impl Bucket {
         id
     }
 
-    pub(super) fn empty_slabs(&self) -> Vec<usize> {
-        (0..self.slabs.len()).filter(|&id| self.slabs[id].live == 0 && self.slabs[id].chunk.is_some()).collect()
+    pub(super) fn empty_slab_from(&self, first: usize) -> Option<usize> {
+        (first..self.slabs.len()).find(|&id| self.slabs[id].live == 0 && self.slabs[id].chunk.is_some())
     }
 
     pub(super) fn remove_slab(&mut self, id: usize) -> Option<Chunk> {

@@ -146,6 +146,7 @@ impl Disjoint {
             if let Some(address) = bucket.take() {
                 return Ok(address.get());
             }
+            bucket.prepare()?;
             let chunk = self.source().take(bucket.slab_size, bucket.slab_alignment)?;
             self.map
                 .prepare(chunk.address, bucket.mapped_bytes())
@@ -206,6 +207,21 @@ impl Strategy for Disjoint {
         self.direct.free(address)
     }
 
+    fn alloc_noting_zeros(&self, request: Request) -> Result<(usize, bool)> {
+        match self.bucket_for(request.size, request.align) {
+            Some(_) => self.alloc(request).map(|address| (address, false)),
+            None => self.direct.alloc_noting_zeros(request),
+        }
+    }
+
+    fn resize(&self, address: usize, request: Request) -> Result<Option<usize>> {
+        if self.bucket_for(request.size, request.align).is_some() {
+            Ok(None)
+        } else {
+            self.direct.resize(address, request)
+        }
+    }
+
     fn mark(&self, address: usize, marked: bool) -> Result<usize> {
         let pooled = self
             .place_of(address)
@@ -228,9 +244,10 @@ impl Strategy for Disjoint {
 
     fn release(&self, keep: usize) -> Result<()> {
         for (index, bucket) in self.buckets.iter().enumerate().rev() {
-            let mut bucket = bucket.lock();
-            for slab in bucket.empty_slabs().into_iter().take_while(|_| self.source().held() > keep) {
+            let (mut bucket, mut next) = (bucket.lock(), 0);
+            while let Some(slab) = bucket.empty_slab_from(next).filter(|_| self.source().held() > keep) {
                 self.return_slab(index, &mut bucket, slab)?;
+                next = slab + 1;
             }
         }
         Ok(())

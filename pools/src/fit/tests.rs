@@ -13,7 +13,7 @@ const UNITS: usize = 4096;
 fn validate(fit: &Fit<u32>, model: &[Option<LaneId>]) {
     fit.validate();
     for lane in [0, 1].map(LaneId) {
-        let mut holes: Vec<_> = fit.holes(lane, 0).map(|id| (fit[id].address, fit[id].size)).collect();
+        let mut holes: Vec<_> = fit.largest_first(lane).map(|id| (fit[id].address, fit[id].size)).collect();
         holes.sort();
         let (mut expected, mut at) = (Vec::new(), 0);
         for run in model.chunk_by(|a, b| a == b) {

@@ -1,12 +1,10 @@
-//! An arena: the slabs and extents of some threads.
+//! An arena: the slabs of some threads.
 
 use super::classes::{CLASSES, block_size};
-use super::extents::Extents;
-use super::slab::{List, Loose, Map, Slab};
-use crate::source::Chunk;
+use super::slab::{List, Loose, Slab};
 use crate::strategy::Usage;
-use std::sync::atomic::Ordering::Relaxed;
-use umpool_providers::Result;
+use crate::sync::{Guard, Lock};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 #[derive(Clone, Copy, Default)]
 struct Bin {
@@ -18,18 +16,93 @@ struct Bin {
     out: usize,
 }
 
-pub(super) struct Arena {
+pub(super) struct Bins {
     bins: [Bin; CLASSES],
     /// One bit for each class that may have empty slabs.
-    with_empty: u64,
-    pub extents: Extents,
+    with_empty: u128,
+}
+
+pub(super) struct Arena {
+    bins: Lock<Bins>,
+    /// No slab has been empty for longer than since this time. Written under the lock.
+    empty_since_ms: AtomicU64,
 }
 
 impl Arena {
-    pub(super) fn new(index: usize, chunk_size: usize) -> Result<Self> {
-        Ok(Self { bins: [Bin::default(); CLASSES], with_empty: 0, extents: Extents::new(index, chunk_size)? })
+    pub(super) fn new() -> Self {
+        Self {
+            bins: Lock::new(Bins { bins: [Bin::default(); CLASSES], with_empty: 0 }),
+            empty_since_ms: u64::MAX.into(),
+        }
     }
 
+    #[inline(always)]
+    pub(super) fn lock(&self) -> Guard<'_, Bins> {
+        self.bins.lock()
+    }
+
+    pub(super) fn is_locked_by_caller(&self) -> bool {
+        self.bins.is_mine()
+    }
+
+    /// Whether `shed` may find something. It takes no lock.
+    pub(super) fn has_empty(&self, cutoff_ms: u64) -> bool {
+        self.empty_since_ms.load(Relaxed) <= cutoff_ms.min(u64::MAX - 1)
+    }
+
+    /// Takes back the leading blocks that belong to `slab`, and gives their number.
+    #[inline(always)]
+    pub(super) fn put(&self, bins: &mut Bins, slab: Slab, blocks: &[Loose], now_ms: u64) -> usize {
+        let (bin, was_full) = (&mut bins.bins[slab.class()], slab.is_full());
+        if slab.is_empty() {
+            return 0;
+        }
+        let count = slab.put(blocks);
+        bin.out = bin.out.saturating_sub(count);
+        if slab.is_empty() {
+            if !was_full {
+                bin.partial.remove(slab);
+            }
+            slab.emptied_ms.store(now_ms, Relaxed);
+            bin.empty.push(slab);
+            bins.with_empty |= 1 << slab.class();
+            self.empty_since_ms.store(self.empty_since_ms.load(Relaxed).min(now_ms), Relaxed);
+        } else if was_full && count > 0 {
+            bin.partial.push(slab);
+        }
+        count
+    }
+
+    /// Parts with each slab that has been empty since `cutoff_ms` or before. `receive` runs under the lock.
+    pub(super) fn shed(&self, cutoff_ms: u64, receive: impl FnOnce(List)) {
+        if !self.has_empty(cutoff_ms) {
+            return;
+        }
+        let (mut bins, mut shed, mut since_ms) = (self.lock(), List::default(), u64::MAX);
+        let mut classes = std::mem::take(&mut bins.with_empty);
+        while classes != 0 {
+            let class = classes.trailing_zeros() as usize;
+            let empty = &mut bins.bins[class].empty;
+            let mut next = empty.first();
+            while let Some(slab) = next {
+                next = List::after(slab);
+                if slab.emptied_ms.load(Relaxed) <= cutoff_ms {
+                    empty.remove(slab);
+                    shed.push(slab);
+                } else {
+                    since_ms = since_ms.min(slab.emptied_ms.load(Relaxed));
+                }
+            }
+            let has_more = empty.first().is_some();
+            bins.with_empty |= u128::from(has_more) << class;
+            classes &= classes - 1;
+        }
+        self.empty_since_ms.store(since_ms, Relaxed);
+        receive(shed);
+    }
+}
+
+impl Bins {
     /// Takes up to `wanted` blocks from the slabs that it has. It starts on an empty slab only if it has no other.
     #[inline(always)]
     pub(super) fn take(&mut self, class: usize, wanted: usize, mut receive: impl FnMut(Loose)) -> usize {
@@ -47,64 +120,9 @@ impl Arena {
         taken
     }
 
+    /// Takes a new slab, from which `take` must follow at once.
     pub(super) fn adopt(&mut self, slab: Slab) {
-        self.bins[slab.class()].empty.push(slab);
-        self.with_empty |= 1 << slab.class();
-    }
-
-    /// Takes back the leading blocks that belong to `slab`, and gives their number.
-    #[inline(always)]
-    pub(super) fn put(&mut self, slab: Slab, blocks: &[Loose], now_ms: u64) -> usize {
-        let (bin, was_full) = (&mut self.bins[slab.class()], slab.is_full());
-        if slab.is_empty() {
-            return 0;
-        }
-        let count = slab.put(blocks);
-        bin.out = bin.out.saturating_sub(count);
-        if slab.is_empty() {
-            if !was_full {
-                bin.partial.remove(slab);
-            }
-            slab.emptied_ms.store(now_ms, Relaxed);
-            self.adopt(slab);
-        } else if was_full && count > 0 {
-            bin.partial.push(slab);
-        }
-        count
-    }
-
-    /// Turns each slab that has been empty since `cutoff_ms` or before back into a hole.
-    pub(super) fn shed(&mut self, map: &Map, cutoff_ms: u64) {
-        let with_empty = self.with_empty;
-        for (class, bin) in self.bins.iter_mut().enumerate().take_while(|(class, _)| with_empty >> class != 0) {
-            let mut next = bin.empty.first();
-            while let Some(slab) = next {
-                next = List::after(slab);
-                if slab.emptied_ms.load(Relaxed) <= cutoff_ms {
-                    bin.empty.remove(slab);
-                    self.extents.give(map, slab, slab.emptied_ms.load(Relaxed));
-                }
-            }
-            self.with_empty &= !((bin.empty.first().is_none() as u64) << class);
-        }
-    }
-
-    /// Makes a slab from a hole or, failing that, from the empty slabs of other classes.
-    #[inline]
-    pub(super) fn cut_slab(&mut self, map: &Map, class: usize, size: usize, align: usize) -> Result<Option<Slab>> {
-        match self.extents.take(map, class, size, align)? {
-            None if self.with_empty != 0 => {
-                self.shed(map, u64::MAX);
-                self.extents.take(map, class, size, align)
-            }
-            slab => Ok(slab),
-        }
-    }
-
-    /// Parts with a chunk that has no blocks out and can hold such an extent.
-    pub(super) fn give_up_chunk(&mut self, map: &Map, size: usize, align: usize) -> Option<Chunk> {
-        self.shed(map, u64::MAX);
-        self.extents.give_up_chunk(size, align)
+        self.bins[slab.class()].partial.push(slab);
     }
 
     /// Adds the blocks that are out, in caches or with callers.
@@ -113,8 +131,5 @@ impl Arena {
             usage.live_bytes += bin.out * block_size(class);
             usage.live_blocks += bin.out;
         }
-        usage.live_bytes += self.extents.large_bytes;
-        usage.live_blocks += self.extents.large_blocks;
-        usage.largest_free_bytes = usage.largest_free_bytes.max(self.extents.largest_hole());
     }
 }

@@ -1,17 +1,21 @@
 //! A thread's cache: one stack of free blocks for each class.
+//!
+//! Each stack starts with no room, and doubles it when it runs empty or full. So a thread caches only what it keeps using.
 
-use super::classes::{CLASSES, block_size};
-use super::slab::{FREE, LIVE, Loose};
+use super::classes::{CLASSES, block_size, tabled_class};
+use super::slab::{FREE, LIVE, Loose, MapReader, live_block};
 use crate::meta::Mapping;
 use crate::sync::{Gate, Inside};
 use std::mem::MaybeUninit;
 use std::num::NonZeroUsize;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Relaxed, Release};
-use std::sync::atomic::{AtomicPtr, AtomicUsize};
+use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicUsize};
 use umpool_providers::Result;
 
 const MAX_DEPTH: usize = 512;
+/// One allocation in this many takes the slow path, which looks at the clock.
+const TICKS: u32 = 128;
 
 /// Blocks between a cache and an arena. A thread is never inside its cache and an arena's lock at once, so whoever
 /// waits for it to leave the cache never waits long.
@@ -39,13 +43,15 @@ impl Batch {
     }
 }
 
-/// The blocks from `bottom` up to `top` are cached. All three are null in a bin that caches nothing.
+/// The blocks from `bottom` up to `top` are cached, and there is room up to `end`. All are null in an unused bin.
 #[repr(C, align(32))]
 struct Bin {
     /// Atomic only so that statistics can read it.
     top: AtomicPtr<Loose>,
     bottom: *mut Loose,
-    end: *mut Loose,
+    end: AtomicPtr<Loose>,
+    /// The most room that it may get.
+    most: usize,
 }
 
 impl Bin {
@@ -54,36 +60,42 @@ impl Bin {
     }
 
     fn depth(&self) -> usize {
-        (self.end.addr() - self.bottom.addr()) / size_of::<Loose>()
+        (self.end.load(Relaxed).addr() - self.bottom.addr()) / size_of::<Loose>()
     }
 }
 
+#[doc(hidden)]
 #[repr(C)]
-pub(super) struct Cache {
+pub struct Cache {
+    pub(super) gate: Gate,
+    /// Counts the owner's allocations.
+    ticks: AtomicU32,
+    map: MapReader,
+    pub(super) arena: AtomicUsize,
+    /// The bytes that all its stacks have room for.
+    room: AtomicUsize,
     /// One for each value of a class byte, so that indexing needs no check. Only the first few are ever touched.
     bins: [Bin; 256],
-    pub gate: Gate,
-    pub arena: AtomicUsize,
 }
 
 /// Owns a cache, whose stacks follow it in one mapping.
 pub(super) struct CacheBox(Mapping);
 
 impl CacheBox {
-    /// Each class gets an equal share of `bytes`.
-    pub(super) fn new(bytes: usize) -> Result<Self> {
-        let depth = |class| (bytes / CLASSES / block_size(class)).min(MAX_DEPTH);
-        let mapping = Mapping::new(size_of::<Cache>() + (0..CLASSES).map(depth).sum::<usize>() * size_of::<Loose>())?;
+    /// Each class may get an equal share of `bytes`.
+    pub(super) fn new(bytes: usize, map: MapReader) -> Result<Self> {
+        let most = |class| (bytes / CLASSES / block_size(class)).min(MAX_DEPTH);
+        let mapping = Mapping::new(size_of::<Cache>() + (0..CLASSES).map(most).sum::<usize>() * size_of::<Loose>())?;
         let cache = mapping.start::<Cache>().as_ptr();
         // SAFETY: the mapping has room for the cache and every stack, and zeros are valid for the other fields.
         unsafe {
             let mut bottom = cache.add(1).cast::<Loose>();
             for class in 0..CLASSES {
-                let end = bottom.add(depth(class));
-                (*cache).bins[class] = Bin { top: AtomicPtr::new(bottom), bottom, end };
-                bottom = end;
+                (*cache).bins[class] = Bin { top: bottom.into(), bottom, end: bottom.into(), most: most(class) };
+                bottom = bottom.add(most(class));
             }
-            (*cache).gate = Gate::new();
+            (&raw mut (*cache).gate).write(Gate::new());
+            (&raw mut (*cache).map).write(map);
         }
         Ok(Self(mapping))
     }
@@ -103,6 +115,65 @@ impl std::ops::Deref for CacheBox {
 }
 
 impl Cache {
+    /// The fast path of an allocation, given the offset of its last byte.
+    ///
+    /// # Safety
+    /// The calling thread has this cache.
+    #[inline(always)]
+    pub unsafe fn take(&self, last_byte: usize) -> Option<NonZeroUsize> {
+        let (class, ticks) = (tabled_class(last_byte)?, self.ticks().wrapping_add(1));
+        self.ticks.store(ticks, Relaxed);
+        if ticks.is_multiple_of(TICKS) { None } else { self.pop(&self.gate.enter_quickly()?, class) }
+    }
+
+    /// The fast path of a free. It refuses all but the start of a live block.
+    ///
+    /// # Safety
+    /// As for `take`, and for a free.
+    #[inline(always)]
+    pub unsafe fn put(&self, address: usize) -> bool {
+        let Some((granule, block)) = live_block(&self.map, address) else { return false };
+        self.gate.enter_quickly().is_some_and(|inside| self.push(&inside, granule.class(), block))
+    }
+
+    /// The size of the live block that starts at `address`.
+    #[inline(always)]
+    pub fn usable(&self, address: usize) -> Option<usize> {
+        live_block(&self.map, address)?.0.block_size()
+    }
+
+    #[inline(always)]
+    pub(super) fn ticks(&self) -> u32 {
+        self.ticks.load(Relaxed)
+    }
+
+    pub(super) fn room(&self) -> usize {
+        self.room.load(Relaxed)
+    }
+
+    /// Doubles a stack's room, if `may_have` agrees to the bytes before and after. Says whether it has.
+    #[inline]
+    pub(super) fn widen(&self, _: &Inside<'_>, class: usize, may_have: impl FnOnce(usize, usize) -> bool) -> bool {
+        let bin = self.bin(class);
+        let depth = (bin.depth() * 2).max(1).min(bin.most);
+        let room = self.room() + (depth - bin.depth()) * block_size(class);
+        let widens = depth > bin.depth() && may_have(self.room(), room);
+        if widens {
+            self.room.store(room, Relaxed);
+            bin.end.store(bin.bottom.wrapping_add(depth), Relaxed);
+        }
+        widens
+    }
+
+    /// Takes all room from its stacks, and gives the bytes that there were.
+    ///
+    /// # Safety
+    /// As for `spill`, and every stack is empty.
+    pub(super) unsafe fn narrow(&self) -> usize {
+        self.bins[..CLASSES].iter().for_each(|bin| bin.end.store(bin.bottom, Relaxed));
+        self.room.swap(0, Relaxed)
+    }
+
     #[inline(always)]
     fn bin(&self, class: usize) -> &Bin {
         &self.bins[class as u8 as usize]
@@ -130,7 +201,7 @@ impl Cache {
     pub(super) fn push(&self, _: &Inside<'_>, class: usize, block: Loose) -> bool {
         let bin = self.bin(class);
         let top = bin.top.load(Relaxed);
-        if top == bin.end {
+        if top == bin.end.load(Relaxed) {
             return false;
         }
         block.state().store(FREE, Relaxed);

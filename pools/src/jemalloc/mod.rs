@@ -1,42 +1,58 @@
-//! The `jemalloc` pool. Blocks pass through three tiers: a thread's cache, an arena's slabs, and its extents.
+//! The `jemalloc` pool. Blocks pass through three tiers: a thread's cache, an arena's slabs, and the heap's extents.
 //!
 //! It can be the global allocator, so nothing on the paths of `alloc`, `free` and `release` allocates.
-//! The list of caches is locked before any arena, and no two arenas are locked at once.
+//! Locks are taken in this order: the list of caches, one arena, the heap.
 
 mod arena;
 mod cache;
+mod chunks;
 mod classes;
-mod extents;
+mod dirt;
+mod heap;
+mod peaks;
 mod slab;
+mod tender;
 mod threads;
 
 use crate::meta::MetaVec;
 use crate::params::Values;
 use crate::pool::not_live;
 use crate::shell::Shell;
-use crate::source::{Source, persist};
+use crate::source::{Source, or_if_short, persist};
 use crate::strategy::{Request, Strategy, Usage, last_byte};
-use crate::sync::{Guard, Lock};
+use crate::sync::Lock;
 use crate::{Block, PoolKind, Stats};
 use arena::Arena;
-use cache::{Batch, Cache};
+use cache::Batch;
+pub use cache::Cache;
 use classes::{GRANULE, LARGE};
-use slab::{FREE, Granule, LIVE, Loose, MARKED, Map, Slab};
+use heap::{Cut, Heap, Order};
+use slab::{FREE, Granule, LIVE, Loose, MARKED, Map, Slab, live_block};
 use std::num::NonZeroUsize;
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use threads::Threads;
-use umpool_providers::{Error, ErrorKind, MemoryKind, Result, sys};
+use umpool_providers::sys::{self, HUGE_PAGE};
+use umpool_providers::{Error, MemoryKind, Result};
+
+/// Another arena's empty slabs are taken once they are this old. Younger ones are about to be used again.
+const OTHERS_GRACE_MS: u64 = 8;
+/// A pool that holds less than this grows by chunks too small for huge pages, and has no thread to tend it.
+const SMALL_POOL: usize = 16 << 20;
 
 #[doc(hidden)]
 #[repr(C)]
 pub struct Jemalloc {
     map: Map,
     least_mask: usize,
+    chunk_size: usize,
     decay_ms: u64,
+    wants_tender: bool,
     next_decay_ms: AtomicU64,
-    arenas: MetaVec<Lock<Arena>>,
+    arenas: MetaVec<Arena>,
     threads: Threads,
+    heap: Lock<Heap>,
     source: Source,
     /// Exiting threads reach the pool by its address.
     _pinned: std::marker::PhantomPinned,
@@ -46,14 +62,17 @@ impl Jemalloc {
     pub(crate) fn open(source: Source, values: &Values) -> Result<Arc<Shell<Self>>> {
         let mut arenas = MetaVec::new();
         let count = if values.arenas == 0 { sys::processors().min(1024) } else { values.arenas as usize };
-        (0..count).try_for_each(|index| arenas.push(Lock::new(Arena::new(index, values.chunk_size)?)))?;
+        arenas.reserve(count).and_then(|()| (0..count).try_for_each(|_| arenas.push(Arena::new())))?;
         let pool = Arc::new(Shell::new(Self {
             map: Map::new()?,
             least_mask: source.info.alignment - 1,
+            chunk_size: values.chunk_size.next_multiple_of(GRANULE),
             decay_ms: values.decay_ms.into(),
+            wants_tender: values.decay_thread.unwrap_or(true) && source.is_elastic(),
             next_decay_ms: AtomicU64::new(0),
             arenas,
-            threads: Threads::new(values.thread_cache),
+            threads: Threads::new(values)?,
+            heap: Lock::new(Heap::new(values.decay_ms.into())?),
             source,
             _pinned: std::marker::PhantomPinned,
         }));
@@ -62,24 +81,27 @@ impl Jemalloc {
         Ok(pool)
     }
 
-    /// The live block that starts at `address`.
-    #[inline(always)]
-    fn live_block(&self, address: usize) -> Option<(&Granule, Loose)> {
-        let granule = self.map.get(address)?;
-        granule.block(address).filter(|block| block.state().load(Relaxed) == LIVE).map(|block| (granule, block))
+    #[inline]
+    fn cache(&self) -> Option<&Cache> {
+        self.threads.mine(self.arenas.len(), &self.map)
+    }
+
+    /// The arenas that can have slabs.
+    fn arenas_in_use(&self) -> &[Arena] {
+        &self.arenas[..self.threads.most_at_once().clamp(1, self.arenas.len())]
     }
 
     /// Takes a batch from the thread's arena, gives its first block to the caller, and caches the rest.
     fn refill(&self, cache: Option<&Cache>, arena: usize, class: usize) -> Result<usize> {
-        let (mut batch, wanted) = (Batch::new(), cache.map_or(1, |cache| cache.batch_size(class).max(1)));
-        let mut locked = self.arenas[arena].lock();
-        if locked.take(class, wanted, |block| batch.push(block)) == 0 {
-            let slab;
-            (locked, slab) = self.new_slab(locked, class, classes::slab_size(class), GRANULE)?;
-            locked.adopt(slab);
-            locked.take(class, wanted, |block| batch.push(block));
+        let widened =
+            cache.filter(|cache| cache.gate.enter().map(|inside| self.threads.widen(cache, &inside, class)).is_some());
+        let (mut batch, wanted) = (Batch::new(), widened.map_or(1, |cache| cache.batch_size(class).max(1)));
+        if self.arenas[arena].lock().take(class, wanted, |block| batch.push(block)) == 0 {
+            let cut = self.cut(Order { class, arena, size: classes::slab_size(class), align: GRANULE })?;
+            let mut bins = self.arenas[arena].lock();
+            bins.adopt(cut.slab);
+            bins.take(class, wanted, |block| batch.push(block));
         }
-        drop(locked);
         if self.source.info.memory == MemoryKind::System {
             batch.blocks().iter().for_each(|block| sys::warm(block.address));
         }
@@ -91,81 +113,86 @@ impl Jemalloc {
         Ok(first.address)
     }
 
-    /// With no room to grow: a free block of any arena, or an extent from any arena's holes, or one that is smaller
-    /// than the slab which was refused.
+    /// With no room for a slab: a free block of any arena, or an extent that is smaller than the slab.
     #[cold]
-    fn scrape(&self, error: Error, arena: usize, class: Option<usize>, request: Request) -> Result<usize> {
-        if error.kind() != ErrorKind::OutOfMemory {
-            return Err(error);
-        }
-        let size = class.map_or(request.size.next_multiple_of(GRANULE), classes::slab_size);
-        for other in self.arenas.iter() {
-            let (mut other, mut found) = (other.lock(), None);
-            if class.is_none_or(|class| other.take(class, 1, |block| found = Some(block)) == 0) {
-                match (other.cut_slab(&self.map, class.unwrap_or(LARGE), size, request.align)?, class) {
-                    (Some(slab), None) => return Ok(slab.issue_whole()),
-                    (Some(slab), Some(class)) => {
-                        other.adopt(slab);
-                        other.take(class, 1, |block| found = Some(block));
-                    }
-                    (None, _) => {}
-                }
-            }
-            if let Some(block) = found {
-                block.state().store(LIVE, Relaxed);
-                return Ok(block.address);
-            }
-        }
-        match class {
-            Some(_) if size > GRANULE => self.alloc_large(arena, request),
-            _ => Err(error),
+    fn scrape(&self, error: Error, arena: usize, class: usize, request: Request) -> Result<usize> {
+        let mut found = None;
+        self.arenas_in_use().iter().any(|other| other.lock().take(class, 1, |block| found = Some(block)) > 0);
+        match found.inspect(|block| block.state().store(LIVE, Relaxed)) {
+            Some(block) => Ok(block.address),
+            None if classes::slab_size(class) > GRANULE => self.alloc_large(arena, request).map(|large| large.0),
+            None => Err(error),
         }
     }
 
-    fn alloc_large(&self, arena: usize, request: Request) -> Result<usize> {
-        let size = request.size.next_multiple_of(GRANULE);
-        let issued =
-            self.new_slab(self.arenas[arena].lock(), LARGE, size, request.align).map(|new| new.1.issue_whole());
-        issued.or_else(|error| self.scrape(error, arena, None, request))
+    /// Gives the block, and whether it is clean.
+    fn alloc_large(&self, arena: usize, request: Request) -> Result<(usize, bool)> {
+        let order = Order { class: LARGE, arena, size: request.size.next_multiple_of(GRANULE), align: request.align };
+        self.cut(order).map(|cut| (cut.slab.issue_whole(), cut.is_clean))
     }
 
-    /// Finds an extent in the arena, or else in an idle chunk of another, or else in a new chunk.
-    #[inline]
-    fn new_slab<'a>(
-        &'a self,
-        mut arena: Guard<'a, Arena>,
-        class: usize,
-        size: usize,
-        align: usize,
-    ) -> Result<(Guard<'a, Arena>, Slab)> {
+    fn shed(&self, arena: &Arena, cutoff_ms: u64, now_ms: u64) {
+        arena.shed(cutoff_ms, |mut slabs| {
+            let mut heap = self.heap.lock();
+            std::iter::from_fn(|| slabs.pop()).for_each(|slab| heap.give(&self.map, slab, now_ms));
+        });
+    }
+
+    /// Finds an extent: in dirty holes, then in empty slabs, then in any hole, and then in a new chunk.
+    fn cut(&self, order: Order) -> Result<Cut> {
+        let now_ms = sys::coarse_millis();
+        let take = |may_grow, may_return| {
+            let mut heap = self.heap.lock();
+            let cut = heap.take(&self.map, order, may_grow, now_ms)?;
+            (may_grow && cut.is_some()).then(|| heap.keep_near_peak(&self.source, may_return));
+            Ok(cut)
+        };
+        if let Some(cut) = take(false, false)? {
+            return Ok(cut);
+        }
+        for (index, arena) in self.arenas_in_use().iter().enumerate() {
+            self.shed(
+                arena,
+                if index == order.arena { u64::MAX } else { now_ms.saturating_sub(OTHERS_GRACE_MS) },
+                now_ms,
+            );
+        }
+        let mut has_own_chunk = false;
         loop {
-            if let Some(slab) = arena.cut_slab(&self.map, class, size, align)? {
-                return Ok((arena, slab));
+            if let Some(cut) = take(true, has_own_chunk)? {
+                self.decay(now_ms);
+                return Ok(cut);
             }
-            let (index, step) = (arena.extents.arena, arena.extents.next_step());
-            drop(arena);
-            let give_up = |other: &Lock<Arena>| other.lock().give_up_chunk(&self.map, size, align);
-            let others = self.arenas.iter().enumerate().filter(|(other, _)| *other != index);
-            let idle = others.take(self.threads.most_at_once()).find_map(|(_, other)| give_up(other));
-            if idle.is_none() && size > step {
-                self.make_way_for(size)?;
-            }
-            let chunk = idle.map_or_else(|| self.source.take_between(size, step, align.max(GRANULE)), Ok)?;
-            arena = self.arenas[index].lock();
-            let added = arena.extents.add(&self.map, chunk, idle.is_some(), sys::coarse_millis());
-            added.inspect_err(|_| persist(|| self.source.give(&chunk)))?;
+            has_own_chunk = self.grow(order)?;
         }
     }
 
-    /// A block that keeps growing would leave a trail of empty chunks, each too small for the next. So a chunk of its
-    /// own replaces as many bytes of those.
+    /// Adds a chunk, and says whether it is larger than the usual step.
     #[cold]
-    fn make_way_for(&self, size: usize) -> Result<()> {
-        let mut rest = size;
-        for arena in self.arenas.iter().take(self.threads.most_at_once().max(1)) {
-            rest = rest.saturating_sub(arena.lock().extents.release_small_chunks(&self.source, size, rest)?);
-        }
-        Ok(())
+    fn grow(&self, Order { size, align, .. }: Order) -> Result<bool> {
+        let (source, held) = (&self.source, self.source.held());
+        let is_small = held < SMALL_POOL && source.is_elastic();
+        let step = if is_small { HUGE_PAGE - GRANULE } else { (held / 4 + 1).next_multiple_of(HUGE_PAGE) }
+            .min(self.chunk_size);
+        // Under a limit, a remainder that cannot be given back by itself would keep an equal block out.
+        let wanted = if source.limit().is_some() && !source.is_elastic() {
+            step.min(source.room() / 2) / size * size
+        } else {
+            step
+        };
+        let take = || source.take_between(size, wanted, align.max(GRANULE));
+        let chunk = or_if_short(take(), |error| {
+            // What the limit lacks, or else what the process's addresses do.
+            let lacking = Some(size.saturating_sub(source.room()))
+                .filter(|&lacking| lacking > 0)
+                .unwrap_or(size + align + HUGE_PAGE);
+            let may_help = source.could_hold(size) && self.heap.lock().return_holes(source, lacking)?;
+            if may_help { take() } else { Err(error) }
+        })?;
+        let added = self.heap.lock().add(&self.map, chunk);
+        added.inspect_err(|_| persist(|| source.give(&chunk)))?;
+        (self.wants_tender && source.held() >= SMALL_POOL).then(tender::summon);
+        Ok(size > step)
     }
 
     /// Returns blocks to their slabs, taking each arena's lock once for each run of its blocks.
@@ -173,59 +200,60 @@ impl Jemalloc {
         let now_ms = if blocks.is_empty() { return } else { sys::coarse_millis() };
         let granule_of = |blocks: &[Loose]| self.map.get(blocks.first()?.address);
         while let Some(index) = granule_of(blocks).map(Granule::arena) {
-            let mut arena = self.arenas[index].lock();
+            let (arena, mut bins) = (&self.arenas[index], self.arenas[index].lock());
             while let Some(granule) = granule_of(blocks).filter(|granule| granule.arena() == index) {
                 let slab = granule.slab().filter(|slab| slab.class() != LARGE);
                 // Only racing frees can leave a block that no slab wants.
-                blocks = &blocks[slab.map_or(0, |slab| arena.put(slab, blocks, now_ms)).max(1)..];
+                blocks = &blocks[slab.map_or(0, |slab| arena.put(&mut bins, slab, blocks, now_ms)).max(1)..];
             }
         }
     }
 
-    fn release_idle(&self, keep: usize, cutoff_ms: u64) -> Result<()> {
-        self.arenas.iter().try_for_each(|arena| {
-            let mut arena = arena.lock();
-            arena.shed(&self.map, cutoff_ms);
-            arena.extents.release(&self.source, keep, cutoff_ms)
-        })
-    }
-
-    /// Locks the arena that has this granule, which then stays as it is.
-    fn arena_of(&self, granule: &Granule, address: usize) -> Result<Guard<'_, Arena>> {
-        let arena = self.arenas[granule.arena()].lock();
-        if arena.extents.arena == granule.arena() { Ok(arena) } else { Err(not_live(address)) }
-    }
-
-    /// There is no background thread: slow paths look at the clock, and one of them does the work.
+    /// Slow paths look at the clock, and one of them does the work.
     #[inline]
     fn decay(&self, now_ms: u64) {
-        let due_ms = self.next_decay_ms.load(Relaxed);
-        let claim =
-            || self.next_decay_ms.compare_exchange(due_ms, now_ms + self.decay_ms / 4, Relaxed, Relaxed).is_ok();
-        if now_ms >= due_ms && now_ms >= self.decay_ms && claim() {
-            // What the provider fails to take stays, for the next round.
-            let _ = self.release_idle(0, now_ms - self.decay_ms);
+        let (due_ms, period_ms) = (self.next_decay_ms.load(Relaxed), self.decay_ms / peaks::PERIODS as u64);
+        if now_ms >= due_ms && self.next_decay_ms.compare_exchange(due_ms, now_ms + period_ms, Relaxed, Relaxed).is_ok()
+        {
+            self.decay_now(now_ms, period_ms);
         }
     }
 
-    fn free_large(&self, granule: &Granule, address: usize, now_ms: u64) -> Result<()> {
-        let mut arena = self.arena_of(granule, address)?;
-        let (_, block) = self.live_block(address).ok_or_else(|| not_live(address))?;
-        let slab = granule.slab().filter(|slab| slab.class() == LARGE).ok_or_else(|| not_live(address))?;
-        block.state().store(FREE, Relaxed);
-        arena.extents.give(&self.map, slab, now_ms);
-        Ok(())
+    #[cold]
+    fn decay_now(&self, now_ms: u64, period_ms: u64) {
+        // With no period, a cache would always look idle.
+        (period_ms > 0).then(|| threads::drain_caches(self, true));
+        self.arenas_in_use().iter().for_each(|arena| self.shed(arena, now_ms.saturating_sub(period_ms), now_ms));
+        // What the provider fails to take stays, for the next round.
+        let _ = self.heap.lock().decay(&self.source, now_ms);
+    }
+
+    /// The live large block at `address`. It stays so while the heap is locked.
+    fn large_block(&self, _locked: &Heap, address: usize) -> Option<(Slab, Loose)> {
+        let (granule, block) = live_block(&self.map, address)?;
+        Some((granule.slab().filter(|slab| slab.class() == LARGE)?, block))
     }
 
     /// Caches the block, making room if need be. Gives `false` if its class is not cached or the gate is closed.
     fn cache_block(&self, class: usize, block: Loose, spilled: &mut Batch) -> bool {
-        let Some(cache) = self.threads.mine(self.arenas.len()) else { return false };
+        let Some(cache) = self.cache() else { return false };
         let Some(inside) = cache.gate.enter() else { return false };
         cache.push(&inside, class, block) || {
-            // SAFETY: this thread is inside the gate.
-            unsafe { cache.spill(class, cache.batch_size(class), spilled) };
+            if !self.threads.widen(cache, &inside, class) {
+                // SAFETY: this thread is inside the gate.
+                unsafe { cache.spill(class, cache.batch_size(class), spilled) };
+            }
             cache.push(&inside, class, block)
         }
+    }
+}
+
+impl Shell<Jemalloc> {
+    /// The calling thread's cache, for one caller to keep and call directly. It must stop when `on_leaving` runs on
+    /// that thread, or when the pool goes.
+    pub fn lend_cache(&self, on_leaving: fn()) -> Option<NonNull<Cache>> {
+        self.strategy().threads.on_leaving.get_or_init(|| on_leaving);
+        self.strategy().cache().map(NonNull::from)
     }
 }
 
@@ -239,11 +267,17 @@ impl threads::Cached for Jemalloc {
     }
 
     fn shed(&self, arena: usize) {
-        self.arenas[arena].lock().shed(&self.map, u64::MAX);
+        Self::shed(self, &self.arenas[arena], u64::MAX, sys::coarse_millis());
     }
 
     fn is_forked(&self) -> bool {
         self.source.is_forked()
+    }
+
+    fn tend(&self) -> Option<u64> {
+        let now_ms = (self.wants_tender && self.source.held() >= SMALL_POOL).then(sys::coarse_millis)?;
+        self.decay(now_ms);
+        Some(self.next_decay_ms.load(Relaxed).saturating_sub(now_ms))
     }
 }
 
@@ -256,44 +290,52 @@ impl Strategy for Jemalloc {
     }
 
     fn is_locked_by_caller(&self) -> bool {
-        self.arenas.iter().any(Lock::is_mine) || self.threads.is_locked_by_caller()
+        self.heap.is_mine() || self.arenas.iter().any(Arena::is_locked_by_caller) || self.threads.is_locked_by_caller()
     }
 
     #[inline(always)]
     fn take(&self, size: usize, align: usize) -> Option<NonZeroUsize> {
-        let class = classes::tabled_class(last_byte(size, align, self.least_mask)?)?;
-        let cache = self.threads.at_home()?;
-        cache.pop(&cache.gate.enter_quickly()?, class)
+        // SAFETY: the cache is this thread's.
+        unsafe { self.threads.at_home()?.take(last_byte(size, align, self.least_mask)?) }
     }
 
     #[inline(always)]
     fn put(&self, address: usize) -> bool {
-        let Some(cache) = self.threads.at_home() else { return false };
-        let Some((granule, block)) = self.live_block(address) else { return false };
-        cache.gate.enter_quickly().is_some_and(|inside| cache.push(&inside, granule.class(), block))
+        // SAFETY: the cache is this thread's, and the shell's caller gives the block up.
+        self.threads.at_home().is_some_and(|cache| unsafe { cache.put(address) })
     }
 
     fn alloc(&self, request: Request) -> Result<usize> {
-        let cache = self.threads.mine(self.arenas.len());
+        self.alloc_noting_zeros(request).map(|(address, _)| address)
+    }
+
+    #[inline]
+    fn alloc_noting_zeros(&self, request: Request) -> Result<(usize, bool)> {
+        let cache = self.cache();
         let arena = cache.map_or(0, |cache| cache.arena.load(Relaxed));
         let Some(class) = classes::class_of(request.last_byte()).filter(|_| request.align <= GRANULE) else {
-            return self.alloc_large(arena, request);
+            return self
+                .alloc_large(arena, request)
+                .map(|(address, is_clean)| (address, is_clean && self.source.is_elastic()));
         };
-        if let Some(address) = cache.and_then(|cache| cache.pop(&cache.gate.enter()?, class)) {
-            return Ok(address.get());
-        }
-        let address =
-            self.refill(cache, arena, class).or_else(|error| self.scrape(error, arena, Some(class), request))?;
+        let address = match cache.and_then(|cache| cache.pop(&cache.gate.enter()?, class)) {
+            Some(address) => address.get(),
+            None => or_if_short(self.refill(cache, arena, class), |error| self.scrape(error, arena, class, request))?,
+        };
         self.decay(sys::coarse_millis());
-        Ok(address)
+        Ok((address, false))
     }
 
     fn free(&self, address: usize) -> Result<()> {
-        let (granule, block) = self.live_block(address).ok_or_else(|| not_live(address))?;
+        let (granule, block) = live_block(&self.map, address).ok_or_else(|| not_live(address))?;
         let mut batch = Batch::new();
         if granule.class() == LARGE {
-            let now_ms = sys::coarse_millis();
-            return self.free_large(granule, address, now_ms).map(|()| self.decay(now_ms));
+            let (now_ms, mut heap) = (sys::coarse_millis(), self.heap.lock());
+            let (slab, block) = self.large_block(&heap, address).ok_or_else(|| not_live(address))?;
+            block.state().store(FREE, Relaxed);
+            heap.give(&self.map, slab, now_ms);
+            drop(heap);
+            self.decay(now_ms);
         } else if !self.cache_block(granule.class(), block, &mut batch) {
             block.state().store(FREE, Relaxed);
             batch.push(block);
@@ -305,36 +347,54 @@ impl Strategy for Jemalloc {
         Ok(())
     }
 
+    #[inline]
+    fn usable(&self, address: usize) -> Option<usize> {
+        live_block(&self.map, address)?.0.block_size()
+    }
+
+    fn resize(&self, address: usize, request: Request) -> Result<Option<usize>> {
+        let (size, now_ms) = (request.size.next_multiple_of(GRANULE), sys::coarse_millis());
+        if request.size <= classes::MAX_SMALL || self.map.get(address).is_none_or(|granule| granule.class() != LARGE) {
+            return Ok(None);
+        }
+        let mut heap = self.heap.lock();
+        let Some((slab, _)) = self.large_block(&heap, address) else { return Ok(None) };
+        let is_resized = heap.resize_in_place(slab, size, now_ms)?
+            || request.align <= GRANULE && heap.remap(&self.map, &self.source, slab, size, now_ms)?;
+        heap.keep_near_peak(&self.source, false);
+        drop(heap);
+        (is_resized && self.wants_tender && self.source.held() >= SMALL_POOL && size > HUGE_PAGE).then(tender::summon);
+        Ok(is_resized.then(|| slab.base.load(Relaxed)))
+    }
+
     fn mark(&self, address: usize, marked: bool) -> Result<usize> {
-        let granule = self.map.get(address).ok_or_else(|| not_live(address))?;
-        let (arena, (from, to)) =
-            (self.arena_of(granule, address)?, if marked { (LIVE, MARKED) } else { (MARKED, LIVE) });
-        let changed =
-            granule.block(address).filter(|block| block.state().compare_exchange(from, to, Relaxed, Relaxed).is_ok());
-        changed.and(granule.slab()).map(|slab| arena.extents.block_size(slab)).ok_or_else(|| not_live(address))
+        let (_heap, (from, to)) = (self.heap.lock(), if marked { (LIVE, MARKED) } else { (MARKED, LIVE) });
+        let change = |block: Loose| block.state().compare_exchange(from, to, Relaxed, Relaxed).is_ok();
+        let changed = self.map.get(address).filter(|granule| granule.block(address).is_some_and(change));
+        changed.and_then(Granule::block_size).ok_or_else(|| not_live(address))
     }
 
     fn block_at(&self, address: usize) -> Option<Block> {
         // A foreign pointer usually ends here, without the lock.
-        let granule = self.map.get(address)?;
-        match granule.slab() {
-            Some(_) => self.arena_of(granule, address).ok()?.extents.block_at(&self.map, address),
-            None => self.arenas.iter().find_map(|arena| arena.lock().extents.block_at(&self.map, address)),
-        }
+        self.map.get(address)?;
+        self.heap.lock().block_at(&self.map, address)
     }
 
     fn blocks(&self) -> Vec<Block> {
-        self.arenas.iter().flat_map(|arena| arena.lock().extents.blocks(&self.map)).collect()
+        self.heap.lock().blocks(&self.map)
     }
 
     fn release(&self, keep: usize) -> Result<()> {
-        threads::drain_caches(self);
-        self.release_idle(keep, u64::MAX)
+        threads::drain_caches(self, false);
+        let now_ms = sys::coarse_millis();
+        self.arenas_in_use().iter().for_each(|arena| self.shed(arena, u64::MAX, now_ms));
+        self.heap.lock().release(&self.source, keep)
     }
 
     fn usage(&self) -> Usage {
         let mut usage = Usage::default();
-        self.arenas.iter().for_each(|arena| arena.lock().count(&mut usage));
+        self.arenas_in_use().iter().for_each(|arena| arena.lock().count(&mut usage));
+        self.heap.lock().count(&mut usage);
         let (bytes, blocks) = self.threads.cached();
         Usage {
             live_bytes: usage.live_bytes.saturating_sub(bytes),
@@ -344,9 +404,14 @@ impl Strategy for Jemalloc {
     }
 
     fn describe(&self, stats: &mut Stats) {
-        let cached = self.threads.cached().0;
-        let metadata: usize = self.arenas.iter().map(|arena| arena.lock().extents.metadata_bytes()).sum();
-        stats.details.extend([("thread_cache_bytes", cached as u64), ("metadata_bytes", metadata as u64)]);
+        let (cached, heap) = (self.threads.cached().0, self.heap.lock());
+        let figures = [
+            ("thread_cache_bytes", cached),
+            ("metadata_bytes", heap.metadata_bytes()),
+            ("dirty_bytes", heap.dirty_bytes()),
+        ];
+        drop(heap);
+        stats.details.extend(figures.map(|(name, bytes)| (name, bytes as u64)));
     }
 
     fn abandon(&self) {
@@ -357,8 +422,6 @@ impl Strategy for Jemalloc {
 impl Drop for Jemalloc {
     fn drop(&mut self) {
         threads::delist(self);
-        for arena in self.arenas.iter_mut() {
-            arena.get_mut().extents.chunks().iter().for_each(|chunk| persist(|| self.source.give(chunk)));
-        }
+        self.heap.get_mut().chunks().iter().for_each(|chunk| persist(|| self.source.give(chunk)));
     }
 }

@@ -7,13 +7,20 @@
 use super::classes::{GRANULE_SHIFT, LARGE, block_size, blocks_per_slab};
 use crate::fit::NodeId;
 use crate::ids::Id;
-use crate::page_map::Entry;
-use crate::page_map::PageMap;
+use crate::page_map::{Entry, PageMap, Reader};
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicPtr, AtomicU8, AtomicU16, AtomicU32, AtomicU64, AtomicUsize};
 
 pub(super) type Map = PageMap<Granule, GRANULE_SHIFT>;
+pub(super) type MapReader = Reader<Granule, GRANULE_SHIFT>;
+
+/// The live block that starts at `address`.
+#[inline(always)]
+pub(super) fn live_block(map: &MapReader, address: usize) -> Option<(&Granule, Loose)> {
+    let granule = map.get(address)?;
+    granule.block(address).filter(|block| block.state().load(Relaxed) == LIVE).map(|block| (granule, block))
+}
 
 /// A block's state. One that is in a slab or a cache is `FREE`.
 pub(super) const FREE: u8 = 0;
@@ -35,7 +42,7 @@ impl Loose {
     }
 }
 
-/// What a free needs to know of an address. It changes only under its arena's lock.
+/// What a free needs to know of an address. It changes only under the heap's lock.
 #[repr(C, align(32))]
 pub(super) struct Granule {
     base: AtomicUsize,
@@ -45,6 +52,8 @@ pub(super) struct Granule {
     states: AtomicPtr<AtomicU8>,
     class: AtomicU8,
     arena: AtomicU16,
+    /// Of each block, or 0 for a large one.
+    size: AtomicU32,
 }
 
 // SAFETY: zeros are numbers and a null pointer.
@@ -68,6 +77,12 @@ impl Granule {
         self.class.load(Relaxed) as usize
     }
 
+    /// The size of a live block here.
+    #[inline(always)]
+    pub(super) fn block_size(&self) -> Option<usize> {
+        Some(self.size.load(Relaxed) as usize).filter(|&size| size > 0).or_else(|| Some(self.slab()?.block_size()))
+    }
+
     #[inline(always)]
     pub(super) fn arena(&self) -> usize {
         self.arena.load(Relaxed) as usize
@@ -84,6 +99,7 @@ impl Granule {
         self.base.store(slab.base.load(Relaxed), Relaxed);
         self.states.store(slab.states().as_ptr(), Relaxed);
         self.class.store(class as u8, Relaxed);
+        self.size.store(if class == LARGE { 0 } else { block_size(class) as u32 }, Relaxed);
         self.arena.store(arena as u16, Relaxed);
         self.reciprocal.store(if class == LARGE { 1 } else { u64::MAX / block_size(class) as u64 + 1 }, Relaxed);
     }
@@ -93,10 +109,12 @@ impl Granule {
     }
 }
 
-/// Guarded by its arena's lock.
+/// Guarded by its arena's lock or, for a large block, the heap's.
 #[repr(C, align(64))]
 pub(super) struct Header {
     pub base: AtomicUsize,
+    /// Of each block.
+    size: AtomicUsize,
     /// When it last became empty.
     pub emptied_ms: AtomicU64,
     /// One bit for each word of the bitmap that is not 0.
@@ -105,8 +123,8 @@ pub(super) struct Header {
     next: AtomicPtr<Header>,
     node: AtomicU32,
     /// Blocks in the slab, and their number when none is out.
-    free: AtomicU32,
-    count: AtomicU32,
+    free: AtomicU16,
+    count: AtomicU16,
     class: AtomicU8,
 }
 
@@ -139,8 +157,8 @@ impl Slab {
     pub(super) unsafe fn new(record: NonNull<u8>, class: usize) -> Self {
         let (slab, count) = (Self(record.cast()), blocks_per_slab(class));
         slab.class.store(class as u8, Relaxed);
-        slab.count.store(count as u32, Relaxed);
-        slab.free.store(count as u32, Relaxed);
+        slab.count.store(count as u16, Relaxed);
+        slab.free.store(count as u16, Relaxed);
         slab.summary.store(u64::MAX >> (64 - count.div_ceil(64)), Relaxed);
         for (index, word) in slab.bitmap().iter().enumerate() {
             word.store(u64::MAX >> (64 * (index + 1)).saturating_sub(count), Relaxed);
@@ -156,7 +174,13 @@ impl Slab {
         NodeId::at(self.node.load(Relaxed) as usize)
     }
 
-    pub(super) fn place(self, base: usize, node: NodeId) {
+    #[inline(always)]
+    pub(super) fn block_size(self) -> usize {
+        self.size.load(Relaxed)
+    }
+
+    pub(super) fn place(self, base: usize, extent: usize, node: NodeId) {
+        self.size.store(if self.class() == LARGE { extent } else { block_size(self.class()) }, Relaxed);
         self.base.store(base, Relaxed);
         self.node.store(node.index() as u32, Relaxed);
     }
@@ -205,7 +229,7 @@ impl Slab {
     /// Takes up to `wanted` blocks, lowest first.
     #[inline(always)]
     pub(super) fn take(self, wanted: usize, mut receive: impl FnMut(Loose)) -> usize {
-        let (base, size, bitmap) = (self.base.load(Relaxed), block_size(self.class()), self.bitmap());
+        let (base, size, bitmap) = (self.base.load(Relaxed), self.block_size(), self.bitmap());
         let (mut summary, mut taken) = (self.summary.load(Relaxed), 0);
         while summary != 0 && taken < wanted {
             let word = summary.trailing_zeros() as usize;
@@ -220,7 +244,7 @@ impl Slab {
             summary &= !(((bits == 0) as u64) << word);
         }
         self.summary.store(summary, Relaxed);
-        self.free.store(self.free.load(Relaxed) - taken as u32, Relaxed);
+        self.free.store(self.free.load(Relaxed) - taken as u16, Relaxed);
         taken
     }
 
@@ -235,7 +259,7 @@ impl Slab {
             let bits = word.load(Relaxed);
             word.store(bits | bit, Relaxed);
             // Two racing frees of one block must not make the slab look emptier than it is.
-            free += (bits & bit == 0) as u32;
+            free += (bits & bit == 0) as u16;
             (summary, used) = (summary | 1 << (index / 64), used + 1);
         }
         self.summary.store(summary, Relaxed);

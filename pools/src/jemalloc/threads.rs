@@ -2,36 +2,51 @@
 
 use super::cache::{Batch, Cache, CacheBox};
 use super::classes::CLASSES;
-use super::slab::Loose;
-use crate::meta::MetaVec;
-use crate::sync::Lock;
+use super::slab::{Loose, MapReader};
+use crate::meta::{Mapping, MetaVec};
+use crate::params::Values;
 use crate::sync::platform::{HOOKS, Hooks, heavy_fence, thread, thread_hash};
+use crate::sync::{Inside, Lock};
 use std::ptr::NonNull;
-use std::sync::LazyLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
+use std::sync::{LazyLock, OnceLock};
 use umpool_providers::Result;
 
-const SLOT_BITS: u32 = 10;
+const SLOT_BITS: u32 = 14;
 /// A thread that finds none of this many slots free goes without a cache.
 const PROBES: usize = 32;
+/// Each cache may have this much room without drawing on `all_thread_caches`.
+const OWN_ROOM: usize = 128 << 10;
 
 /// Written under the lock of `caches`. A thread that reads its own number here wrote it itself.
-#[derive(Default)]
 struct Slot {
     thread: AtomicUsize,
     cache: AtomicPtr<Cache>,
 }
 
+struct Entry {
+    cache: CacheBox,
+    /// Whether a thread has it, and in which slot.
+    is_used: bool,
+    slot: usize,
+    /// Its ticks when it was last looked at.
+    seen_ticks: u32,
+}
+
 /// A hash table from threads to caches. Having one in each pool makes switching between pools free.
 #[repr(C)]
 pub(super) struct Threads {
-    slots: [Slot; 1 << SLOT_BITS],
-    /// Every cache, and whether a thread has it. Locked before any arena.
-    caches: Lock<MetaVec<(CacheBox, bool)>>,
+    slots: Mapping,
+    /// Locked before any arena.
+    caches: Lock<MetaVec<Entry>>,
     cache_bytes: usize,
+    /// What is left of `all_thread_caches`.
+    spare_room: AtomicUsize,
     /// The length of `caches`.
     count: AtomicUsize,
+    /// Runs on a thread that is losing its cache.
+    pub on_leaving: OnceLock<fn()>,
 }
 
 impl Slot {
@@ -43,13 +58,30 @@ impl Slot {
 }
 
 impl Threads {
-    pub(super) fn new(cache_bytes: usize) -> Self {
-        Self {
-            slots: std::array::from_fn(|_| Slot::default()),
+    pub(super) fn new(values: &Values) -> Result<Self> {
+        Ok(Self {
+            slots: Mapping::new(size_of::<Slot>() << SLOT_BITS)?,
             caches: Lock::new(MetaVec::new()),
-            cache_bytes,
+            cache_bytes: values.thread_cache,
+            spare_room: values.all_thread_caches.into(),
             count: AtomicUsize::new(0),
-        }
+            on_leaving: OnceLock::new(),
+        })
+    }
+
+    #[inline(always)]
+    fn slots(&self) -> &[Slot; 1 << SLOT_BITS] {
+        // SAFETY: the mapping has that size, and zeros are a vacant slot.
+        unsafe { self.slots.start().as_ref() }
+    }
+
+    /// Gives a stack more room, if the budget has it.
+    #[inline]
+    pub(super) fn widen(&self, cache: &Cache, inside: &Inside<'_>, class: usize) -> bool {
+        cache.widen(inside, class, |before, after| match after.saturating_sub(before.max(OWN_ROOM)) {
+            0 => true,
+            drawn => self.spare_room.fetch_update(Relaxed, Relaxed, |spare| spare.checked_sub(drawn)).is_ok(),
+        })
     }
 
     /// The most threads that have had caches at once. Only that many arenas can have memory.
@@ -60,43 +92,44 @@ impl Threads {
     /// The calling thread's cache, if it is in its home slot.
     #[inline(always)]
     pub(super) fn at_home(&self) -> Option<&Cache> {
-        self.slots[thread_hash(SLOT_BITS)].cache_of(thread())
+        self.slots()[thread_hash(SLOT_BITS)].cache_of(thread())
     }
 
     fn probes(&self) -> impl Iterator<Item = &Slot> {
-        (0..PROBES).map(|step| &self.slots[(thread_hash(SLOT_BITS) + step) % self.slots.len()])
+        (0..PROBES).map(|step| &self.slots()[(thread_hash(SLOT_BITS) + step) % self.slots().len()])
     }
 
     #[inline]
-    pub(super) fn mine(&self, arenas: usize) -> Option<&Cache> {
-        self.probes().find_map(|slot| slot.cache_of(thread())).or_else(|| self.join(arenas))
+    pub(super) fn mine(&self, arenas: usize, map: &MapReader) -> Option<&Cache> {
+        self.probes().find_map(|slot| slot.cache_of(thread())).or_else(|| self.join(arenas, map))
     }
 
     /// Gives the thread the first idle cache. Caches are spread over the arenas in turn.
     #[cold]
-    fn join(&self, arenas: usize) -> Option<&Cache> {
+    fn join(&self, arenas: usize, map: &MapReader) -> Option<&Cache> {
         let vacant = || self.probes().find(|slot| slot.thread.load(Relaxed) == 0);
         vacant()?;
         let mut caches = self.caches.lock();
-        let (slot, index) = (vacant()?, caches.iter().position(|(_, is_used)| !is_used).unwrap_or(caches.len()));
+        let (slot, index) = (vacant()?, caches.iter().position(|entry| !entry.is_used).unwrap_or(caches.len()));
         if index == caches.len() {
-            caches.push((CacheBox::new(self.cache_bytes).ok()?, false)).ok()?;
+            // SAFETY: the pool has both the map and its caches, and uses neither once it is being dropped.
+            let cache = CacheBox::new(self.cache_bytes, unsafe { map.copy() }).ok()?;
+            caches.push(Entry { cache, is_used: false, slot: 0, seen_ticks: 0 }).ok()?;
             self.count.store(caches.len(), Relaxed);
         }
-        caches[index].1 = true;
-        caches[index].0.arena.store(index % arenas, Relaxed);
-        slot.cache.store(caches[index].0.as_ptr().as_ptr(), Relaxed);
+        caches[index].is_used = true;
+        caches[index].slot = (std::ptr::from_ref(slot).addr() - self.slots().as_ptr().addr()) / size_of::<Slot>();
+        caches[index].cache.arena.store(index % arenas, Relaxed);
+        slot.cache.store(caches[index].cache.as_ptr().as_ptr(), Relaxed);
         slot.thread.store(thread(), Relaxed);
         slot.cache_of(thread())
     }
 
-    fn vacate(slot: &Slot, caches: &mut [(CacheBox, bool)]) {
+    fn vacate(slot: &Slot, caches: &mut [Entry]) {
         slot.thread.store(0, Relaxed);
-        for (cache, is_used) in
-            caches.iter_mut().filter(|(cache, _)| cache.as_ptr().as_ptr() == slot.cache.load(Relaxed))
-        {
-            cache.gate.evict_owner();
-            *is_used = false;
+        if let Some(entry) = caches.iter_mut().find(|entry| entry.cache.as_ptr().as_ptr() == slot.cache.load(Relaxed)) {
+            entry.cache.gate.evict_owner();
+            entry.is_used = false;
         }
     }
 
@@ -106,7 +139,7 @@ impl Threads {
 
     /// The bytes and number of blocks in all caches.
     pub(super) fn cached(&self) -> (usize, usize) {
-        self.caches.lock().iter().map(|(cache, _)| cache.cached()).fold((0, 0), |a, b| (a.0 + b.0, a.1 + b.1))
+        self.caches.lock().iter().map(|entry| entry.cache.cached()).fold((0, 0), |a, b| (a.0 + b.0, a.1 + b.1))
     }
 }
 
@@ -121,6 +154,9 @@ pub(super) trait Cached: Sync + 'static {
     fn shed(&self, arena: usize);
 
     fn is_forked(&self) -> bool;
+
+    /// Lets idle memory decay, if the pool wants the process's thread to do so. Gives the milliseconds until it next does.
+    fn tend(&self) -> Option<u64>;
 }
 
 /// # Safety
@@ -132,15 +168,21 @@ unsafe fn drain(pool: &dyn Cached, cache: &Cache) {
         unsafe { cache.spill(class, usize::MAX, &mut batch) };
         pool.take_back(batch.blocks());
     }
+    // SAFETY: the caller's promise, and the stacks are empty.
+    pool.threads().spare_room.fetch_add(unsafe { cache.narrow() }.saturating_sub(OWN_ROOM), Relaxed);
 }
 
-/// Empties every thread's cache, without the help of its owner.
-pub(super) fn drain_caches(pool: &dyn Cached) {
-    let caches = pool.threads().caches.lock();
-    if caches.iter().filter(|(cache, _)| cache.gate.close()).count() > 0 {
-        heavy_fence();
+/// Empties caches without the help of their owners: all, or those that have served no allocation since the last call.
+pub(super) fn drain_caches(pool: &dyn Cached, only_idle: bool) {
+    let (mut caches, mut needs_fence) = (pool.threads().caches.lock(), false);
+    for Entry { cache, seen_ticks, .. } in caches.iter_mut() {
+        let is_idle = std::mem::replace(seen_ticks, cache.ticks()) == *seen_ticks;
+        if cache.room() > 0 && (is_idle || !only_idle) {
+            needs_fence |= cache.gate.close();
+        }
     }
-    for (cache, _) in caches.iter() {
+    needs_fence.then(heavy_fence);
+    for Entry { cache, .. } in caches.iter().filter(|entry| entry.cache.gate.is_closed()) {
         cache.gate.wait_for_owner();
         // SAFETY: the gate is closed, the owner has left, and visitors hold the lock that we hold.
         unsafe { drain(pool, cache) };
@@ -172,18 +214,17 @@ pub(super) fn delist(pool: &dyn Cached) {
     }
 }
 
-fn each_pool(visit: impl Fn(&dyn Cached, &mut [(CacheBox, bool)])) {
-    for open in POOLS.lock().iter() {
-        // SAFETY: a pool is not dropped before it has left the list, whose lock we hold.
-        let pool = unsafe { open.0.as_ref() };
-        visit(pool, &mut pool.threads().caches.lock());
-    }
+pub(super) fn each_pool(mut visit: impl FnMut(&dyn Cached)) {
+    // SAFETY: a pool is not dropped before it has left the list, whose lock we hold.
+    POOLS.lock().iter().for_each(|open| visit(unsafe { open.0.as_ref() }));
 }
 
 /// Returns the calling thread's cached blocks. This calls no provider: a driver may be gone by now.
 fn thread_exits() {
-    each_pool(|pool, caches| {
+    each_pool(|pool| {
+        let caches = &mut pool.threads().caches.lock();
         if let Some((slot, cache)) = pool.threads().probes().find_map(|slot| Some((slot, slot.cache_of(thread())?))) {
+            pool.threads().on_leaving.get().inspect(|forget| forget());
             // SAFETY: this thread is the owner, and visitors hold the lock that we hold.
             unsafe { drain(pool, cache) };
             pool.shed(cache.arena.load(Relaxed));
@@ -194,12 +235,14 @@ fn thread_exits() {
 
 /// Takes their caches from the threads that the child lacks, and from all in pools that it cannot use.
 fn process_forked() {
-    each_pool(|pool, caches| {
-        let is_stale = |owner| owner != 0 && (owner != thread() || pool.is_forked());
-        pool.threads()
-            .slots
-            .iter()
-            .filter(|slot| is_stale(slot.thread.load(Relaxed)))
-            .for_each(|slot| Threads::vacate(slot, caches));
+    each_pool(|pool| {
+        let caches = &mut pool.threads().caches.lock();
+        let is_stale = |owner| owner != thread() || pool.is_forked();
+        for entry in caches.iter_mut().filter(|entry| entry.is_used) {
+            let slot = &pool.threads().slots()[entry.slot];
+            if is_stale(slot.thread.load(Relaxed)) {
+                Threads::vacate(slot, std::slice::from_mut(entry));
+            }
+        }
     });
 }

@@ -88,6 +88,19 @@ impl Strategy for Proxy {
         Ok(())
     }
 
+    fn alloc_noting_zeros(&self, request: Request) -> Result<(usize, bool)> {
+        self.alloc(request).map(|address| (address, self.source.is_elastic() && request.size > self.cache))
+    }
+
+    fn resize(&self, address: usize, request: Request) -> Result<Option<usize>> {
+        let Some(chunk) = self.source.is_elastic().then(|| self.table.lock().remove(address)).flatten() else {
+            return Ok(None);
+        };
+        let resized = self.source.resize(&chunk, request.size, request.align, &|_| Ok(())).ok();
+        self.table.lock().insert(resized.unwrap_or(chunk));
+        Ok(resized.map(|chunk| chunk.address))
+    }
+
     fn disown(&self, address: usize) -> Result<()> {
         let chunk = self.table.lock().remove(address).ok_or_else(|| not_live(address))?;
         self.source.disown(&chunk).inspect_err(|_| self.table.lock().insert(chunk))

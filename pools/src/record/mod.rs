@@ -6,6 +6,7 @@ mod journal;
 mod queue;
 
 use crate::inside::Inside;
+use crate::pool::forward;
 use crate::{Block, Client, OutOfMemoryHandler, Pool, Scope, Stats};
 use entry::Action;
 use queue::Queue;
@@ -70,15 +71,24 @@ pub struct Recording(Arc<Queue>);
 
 impl Recording {
     pub fn record(self: &Arc<Self>, pool: Arc<dyn Pool>) -> Arc<dyn Pool> {
-        let recorded: Arc<dyn Pool> = Arc::new(Recorded { _recording: self.clone(), queue: self.0.clone(), pool });
+        let recorded = self.record_privately(pool);
         crate::register(&recorded);
         recorded
+    }
+
+    /// The same, for a pool that `lookup` does not know.
+    pub fn record_privately(self: &Arc<Self>, pool: Arc<dyn Pool>) -> Arc<dyn Pool> {
+        Arc::new(Recorded { _recording: self.clone(), queue: self.0.clone(), pool })
+    }
+
+    pub fn stop(&self) {
+        self.0.stop();
     }
 }
 
 impl Drop for Recording {
     fn drop(&mut self) {
-        self.0.stop();
+        self.stop();
     }
 }
 
@@ -109,20 +119,6 @@ impl Recorded {
         let still_live = |_: &Error| drop(self.pool.usable_size(ptr).map(|size| self.allocated(Ok(ptr), size, stream)));
         free().inspect_err(still_live)
     }
-}
-
-macro_rules! forward {
-    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty;)+) => {$(
-        fn $name(&self, $($argument: $type),*) -> $result {
-            self.pool.$name($($argument),*)
-        }
-    )+};
-    ($(unsafe fn $name:ident($($argument:ident: $type:ty),*);)+) => {$(
-        unsafe fn $name(&self, $($argument: $type),*) -> Result<()> {
-            // SAFETY: the caller's promise is the same.
-            unsafe { self.pool.$name($($argument),*) }
-        }
-    )+};
 }
 
 // SAFETY: every block is the inner pool's.
@@ -168,27 +164,35 @@ unsafe impl Pool for Recorded {
             .transpose()
     }
 
-    forward! {
-        fn kind() -> &'static str;
-        fn provider() -> &Arc<dyn Provider>;
-        fn block_at(address: usize) -> Option<Block>;
-        fn stats() -> Stats;
-        fn live_blocks() -> Vec<Block>;
-        fn usable_size(ptr: NonNull<u8>) -> Result<usize>;
-        fn trim(keep_bytes: usize) -> Result<()>;
-        fn set_limit(limit_bytes: Option<usize>) -> Result<()>;
-        fn reset_peaks() -> ();
-        fn on_out_of_memory(handler: OutOfMemoryHandler) -> Result<()>;
-        fn detach(stream: Stream) -> Result<()>;
-        fn end_capture(stream: Stream) -> Result<()>;
-        fn hold(ptr: NonNull<u8>) -> Result<Keep>;
-        fn set_lent(ptr: NonNull<u8>, lent: bool) -> Result<()>;
-        fn inside() -> Option<&dyn Inside>;
+    fn alloc_zeroed(&self, count: usize, size: usize, align: usize) -> Result<NonNull<u8>> {
+        self.allocated(self.pool.alloc_zeroed(count, size, align), count.saturating_mul(size), Stream::DEFAULT)
     }
 
-    forward! {
-        unsafe fn record_use(ptr: NonNull<u8>, stream: Stream);
-        unsafe fn attach(stream: Stream, owner: Option<Keep>);
-        unsafe fn begin_capture(stream: Stream, scope: &Scope);
+    unsafe fn realloc(&self, ptr: NonNull<u8>, size: usize, align: usize) -> Result<NonNull<u8>> {
+        let mut resized = Ok(ptr);
+        let _ = self.freeing(ptr, Some(Stream::DEFAULT), || {
+            // SAFETY: the caller's promise is the same.
+            resized = unsafe { self.pool.realloc(ptr, size, align) };
+            resized.clone().map(drop)
+        });
+        self.allocated(resized, size, Stream::DEFAULT)
     }
+
+    fn block_at(&self, address: usize) -> Option<Block> {
+        self.pool.block_at(address)
+    }
+
+    fn stats(&self) -> Stats {
+        self.pool.stats()
+    }
+
+    fn live_blocks(&self) -> Vec<Block> {
+        self.pool.live_blocks()
+    }
+
+    fn usable_size(&self, ptr: NonNull<u8>) -> Result<usize> {
+        self.pool.usable_size(ptr)
+    }
+
+    forward!(pool);
 }

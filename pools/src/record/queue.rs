@@ -3,7 +3,7 @@
 use super::clock::Clock;
 use super::entry::{Action, Entry};
 use super::journal::Journal;
-use crate::sync::Lock;
+use crate::sync::{Lock, platform::seat};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, Mutex, OnceLock, Weak};
 use std::thread::Thread;
@@ -66,26 +66,37 @@ impl Queue {
     }
 
     pub(super) fn push(&self, action: Action, address: usize, size: usize, stream: Stream) {
-        thread_local!(static THREAD: u32 = sys::thread_id());
-        if !self.is_on() {
-            return;
+        self.recording(|thread| self.add(Entry { time: self.clock.ticks(), address, size, stream, thread, action }));
+    }
+
+    /// Gives `work` the thread's id. The pool may be the process's heap, so what recording allocates is not recorded.
+    fn recording(&self, work: impl FnOnce(u32)) {
+        let Some(seat) = seat().filter(|seat| self.is_on() && !seat.is_recording.load(Relaxed)) else { return };
+        if seat.kernel_id.load(Relaxed) == 0 {
+            seat.kernel_id.store(sys::thread_id(), Relaxed);
         }
-        let (thread, time) = (THREAD.with(u32::clone), self.clock.ticks());
+        seat.is_recording.store(true, Relaxed);
+        work(seat.kernel_id.load(Relaxed));
+        seat.is_recording.store(false, Relaxed);
+    }
+
+    fn add(&self, entry: Entry) {
         let mut waiting = self.waiting.lock();
-        waiting.push(Entry { time, address, size, stream, thread, action });
+        waiting.push(entry);
         let count = waiting.len();
         drop(waiting);
         match count {
             BATCH => self.writer.get().into_iter().for_each(Thread::unpark),
-            BACKLOG.. => self.flush(),
+            BACKLOG.. => self.write(),
             _ => {}
         }
     }
 
     pub(super) fn flush(&self) {
-        if !self.is_on() {
-            return;
-        }
+        self.recording(|_| self.write());
+    }
+
+    fn write(&self) {
         let mut open = lock(&self.journal);
         let Some((journal, batch)) = &mut *open else { return };
         std::mem::swap(batch, &mut self.waiting.visit());

@@ -6,9 +6,11 @@ mod ledger;
 mod owned;
 mod parked;
 mod pressure;
+mod resize;
 mod streams;
 
 use crate::inside::Inside;
+use crate::pool::not_live;
 use crate::source::persist;
 use crate::strategy::{Request, Strategy};
 use crate::sync::{Lock, platform::may_hold_a_lock};
@@ -169,6 +171,23 @@ unsafe impl<S: Strategy> Pool for Shell<S> {
     #[inline]
     unsafe fn free(&self, ptr: NonNull<u8>) -> Result<()> {
         if self.strategy.put(ptr.addr().get()) { Ok(()) } else { self.free_slowly(ptr.addr().get()) }
+    }
+
+    #[inline]
+    fn usable_size(&self, ptr: NonNull<u8>) -> Result<usize> {
+        let address = ptr.addr().get();
+        let quick = self.strategy.usable(address).filter(|_| !self.strategy.source().is_forked());
+        let listed = || self.block_at(address).filter(|block| block.address == address).map(|block| block.size);
+        quick.or_else(listed).ok_or_else(|| not_live(address))
+    }
+
+    fn alloc_zeroed(&self, count: usize, size: usize, align: usize) -> Result<NonNull<u8>> {
+        self.take_zeroed(count.checked_mul(size).ok_or_else(Error::too_large)?, align)
+    }
+
+    unsafe fn realloc(&self, ptr: NonNull<u8>, size: usize, align: usize) -> Result<NonNull<u8>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.resize(ptr, size, align) }
     }
 
     fn block_at(&self, address: usize) -> Option<Block> {

@@ -4,6 +4,7 @@ use super::Shell;
 use crate::siblings::{self, Sibling, Supply};
 use crate::source::{is_short, pointer};
 use crate::strategy::Strategy;
+use crate::{PoolKind, meta};
 use std::cell::Cell;
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -51,6 +52,10 @@ impl<S: Strategy> Shell<S> {
         attempt: impl Fn() -> Result<usize>,
     ) -> Result<NonNull<u8>> {
         self.poll()?;
+        // The `jemalloc` pool maps its own metadata. The others use the heap, whose failure would end the process.
+        if S::KIND != PoolKind::Jemalloc && self.strategy.source().is_elastic() {
+            meta::check_heap()?;
+        }
         match attempt() {
             Ok(address) => Ok(pointer(address)),
             Err(error) => self.relieve(error, size, may_wait, &attempt).map(pointer),

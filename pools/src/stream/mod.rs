@@ -147,6 +147,10 @@ impl Strategy for StreamOrdered {
         self.domain_at(address).blocks().free(address).ok_or_else(|| not_live(address))
     }
 
+    fn resize(&self, address: usize, request: Request) -> Result<Option<usize>> {
+        Ok(self.domain_at(address).blocks().shrink(address, request.size)?.then_some(address))
+    }
+
     fn mark(&self, address: usize, marked: bool) -> Result<usize> {
         self.domain_at(address).blocks().mark(address, marked).ok_or_else(|| not_live(address))
     }

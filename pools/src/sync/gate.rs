@@ -54,6 +54,11 @@ impl Gate {
         was_open
     }
 
+    /// For the visitor.
+    pub(crate) fn is_closed(&self) -> bool {
+        self.state.load(Relaxed) == CLOSED
+    }
+
     /// After the fence: when this returns, the data is the visitor's until `open`.
     pub(crate) fn wait_for_owner(&self) {
         wait_until(|| !self.busy.load(Acquire));

@@ -1,6 +1,5 @@
 //! Threads, fences and waiting, as the real machine has them.
 
-use std::cell::Cell;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 pub(super) use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU32, AtomicUsize, fence};
 use std::sync::{LazyLock, OnceLock, atomic::compiler_fence};
@@ -18,7 +17,7 @@ const STORES_DRAIN: Duration = Duration::from_millis(20);
 ///
 /// It is the thread pointer, because in a shared library a thread-local variable costs a function call.
 #[inline(always)]
-pub(crate) fn thread() -> usize {
+pub fn thread() -> usize {
     #[cfg(target_arch = "x86_64")]
     {
         let pointer: usize;
@@ -27,7 +26,7 @@ pub(crate) fn thread() -> usize {
         pointer
     }
     #[cfg(not(target_arch = "x86_64"))]
-    SEAT.with(|seat| std::ptr::from_ref(seat).addr())
+    sys::thread_pointer()
 }
 
 /// The calling thread's place among `1 << bits`. The golden ratio spreads evenly spaced pointers almost perfectly.
@@ -47,13 +46,16 @@ pub(crate) fn thread_number() -> usize {
 
 /// What one thread tells others about the locks it holds. Seats are reused and never freed.
 #[repr(align(128))]
-pub(super) struct Seat {
+pub(crate) struct Seat {
     /// The thread that sits here, or 0. Only that thread writes the next two fields.
     pub thread: AtomicUsize,
     /// The address of the lock that it holds by bias, or 0.
     pub holding: AtomicUsize,
     /// How many locks it holds in the ordinary way.
     pub depth: AtomicU32,
+    /// For traces: the kernel's number for the thread, or 0, and whether it is in the middle of recording.
+    pub kernel_id: AtomicU32,
+    pub is_recording: AtomicBool,
     next: AtomicPtr<Seat>,
 }
 
@@ -61,10 +63,11 @@ static NOBODY: Seat = Seat {
     thread: AtomicUsize::new(0),
     holding: AtomicUsize::new(0),
     depth: AtomicU32::new(0),
+    kernel_id: AtomicU32::new(0),
+    is_recording: AtomicBool::new(false),
     next: AtomicPtr::new(std::ptr::null_mut()),
 };
 static SEATS: AtomicPtr<Seat> = AtomicPtr::new(std::ptr::null_mut());
-thread_local!(static SEAT: Cell<Option<&'static Seat>> = const { Cell::new(None) });
 
 /// What the owner of per-thread state must do as threads go.
 pub(crate) struct Hooks {
@@ -84,11 +87,12 @@ struct Process {
 }
 
 static PROCESS: LazyLock<Process> = LazyLock::new(|| {
-    extern "C" fn thread_exits(_: *mut std::ffi::c_void) {
+    extern "C" fn thread_exits(seat: *mut std::ffi::c_void) {
+        PROCESS.exit_hook.map(|hook| hook.set(seat.expose_provenance()));
         HOOKS.get().inspect(|hooks| (hooks.thread_exits)());
-        if let Some(seat) = SEAT.take() {
-            seat.thread.store(0, Release);
-        }
+        let seat = claimed_seat();
+        PROCESS.exit_hook.map(|hook| hook.set(0));
+        seat.inspect(|seat| seat.thread.store(0, Release));
     }
     let was_asymmetric = sys::enable_process_fence();
     Process { was_asymmetric, is_asymmetric: was_asymmetric.into(), exit_hook: ExitHook::new(thread_exits) }
@@ -109,30 +113,44 @@ pub(super) fn seats() -> impl Iterator<Item = &'static Seat> {
 /// The calling thread's seat, if it has claimed one.
 #[inline]
 pub(super) fn claimed_seat() -> Option<&'static Seat> {
-    SEAT.get()
+    // SAFETY: the word is null or a seat, and seats are never freed.
+    unsafe { PROCESS.exit_hook?.get().cast::<Seat>().as_ref() }
+}
+
+/// Adds a page of vacant seats.
+fn add_seats() -> Option<()> {
+    const COUNT: usize = 4096 / size_of::<Seat>();
+    // SAFETY: the mapping is never freed, and zeros are valid seats.
+    let new = unsafe { sys::map(4096, 1).ok()?.cast::<[Seat; COUNT]>().as_ref() };
+    new.windows(2).for_each(|pair| pair[0].next.store(std::ptr::from_ref(&pair[1]).cast_mut(), Relaxed));
+    // They go last, so that the first threads keep low numbers.
+    let append = |link: &AtomicPtr<Seat>| {
+        link.compare_exchange(std::ptr::null_mut(), new.as_ptr().cast_mut(), SeqCst, Relaxed).is_ok()
+    };
+    while !append(seats().last().map_or(&SEATS, |last| &last.next)) {}
+    Some(())
 }
 
 /// `None` if the OS has no memory for a seat.
 #[cold]
 pub(super) fn claim_seat() -> Option<&'static Seat> {
-    let vacant = seats().find(|seat| seat.thread.compare_exchange(0, thread(), Acquire, Relaxed).is_ok());
-    let seat = vacant.or_else(|| {
-        let new = sys::map(size_of::<Seat>(), align_of::<Seat>()).ok()?.cast::<Seat>();
-        // SAFETY: the mapping is never freed, and zeros are a valid seat.
-        let seat = unsafe { new.as_ref() };
-        seat.thread.store(thread(), Relaxed);
-        let link = |first| {
-            seat.next.store(first, Relaxed);
-            Some(new.as_ptr())
-        };
-        SEATS.fetch_update(SeqCst, Acquire, link).ok().map(|_| seat)
+    let hook = PROCESS.exit_hook?;
+    // One that has this number was left by a thread that called after its hook had run. Its caches pass on too.
+    let own = seats().enumerate().find(|(_, seat)| seat.thread.load(Relaxed) == thread());
+    let take = |seat: &Seat| {
+        seat.thread.load(Relaxed) == 0 && seat.thread.compare_exchange(0, thread(), SeqCst, Relaxed).is_ok()
+    };
+    let (number, seat) = own.or_else(|| {
+        loop {
+            match seats().enumerate().find(|(_, seat)| take(seat)) {
+                None => add_seats()?,
+                found => break found,
+            }
+        }
     })?;
-    SEAT.set(Some(seat));
-    let older = seats().skip_while(|other| !std::ptr::eq(*other, seat)).skip(1).count();
-    NUMBERS[thread_hash(NUMBERS.len().ilog2())].store(older as u8, Relaxed);
-    // Without the hook, the seat and the thread's caches pass to a later thread with the same thread pointer.
-    PROCESS.exit_hook.map(ExitHook::arm);
-    Some(seat)
+    seat.kernel_id.store(0, Relaxed);
+    NUMBERS[thread_hash(NUMBERS.len().ilog2())].store(number as u8, Relaxed);
+    hook.set(std::ptr::from_ref(seat).expose_provenance()).then_some(seat)
 }
 
 /// Whether [`heavy_fence`] is cheap, so that threads should use [`light_fence`].
@@ -165,8 +183,9 @@ pub(super) fn wait_until(mut done: impl FnMut() -> bool) {
         match round {
             0..8 => (0..4 << round).for_each(|_| std::hint::spin_loop()),
             8..16 => std::thread::yield_now(),
-            _ => std::thread::sleep(Duration::from_micros(50)),
+            // Thousands of waiters that kept waking would starve the holder.
+            _ => std::thread::sleep(Duration::from_micros(50) * (round / 16).pow(2).min(100)),
         }
-        round = round.saturating_add(1);
+        round = (round + 1).min(1024);
     }
 }

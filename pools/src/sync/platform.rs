@@ -2,12 +2,12 @@
 
 use super::fork;
 pub(super) use super::fork::is_under_way as fork_is_under_way;
-pub(crate) use super::machine::*;
+pub use super::machine::*;
 use std::sync::atomic::Ordering::Relaxed;
 
 /// The calling thread's seat; `None` if the OS has no memory for one.
 #[inline]
-pub(super) fn seat() -> Option<&'static Seat> {
+pub(crate) fn seat() -> Option<&'static Seat> {
     claimed_seat().or_else(|| {
         fork::watch();
         claim_seat()

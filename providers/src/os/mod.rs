@@ -9,15 +9,21 @@ pub(crate) mod shared;
 use crate::params::Values;
 use crate::sharing::{Mappings, Sharing};
 use crate::sys::{self, HUGE_PAGE};
-use crate::{Access, HugePages, MemoryKind, Pages, Provider, ProviderInfo, Result};
+use crate::{Access, Error, HugePages, MemoryKind, Pages, Provider, ProviderInfo, Result};
 use page_file::PageFile;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{os::fd::AsFd, ptr::NonNull, sync::Mutex};
+
+/// From this size, new zero pages cost less than writing zeros to all of a block, of which little may be used.
+const PURGE_TO_ZERO: usize = 4 << 20;
 
 pub(crate) struct Os {
     info: ProviderInfo,
     huge_pages: HugePages,
     placement: Option<numa::Placement>,
     page_file: Mutex<Option<PageFile>>,
+    /// Whether some of its memory is mapped from that file.
+    has_pages: AtomicBool,
     mappings: Mappings,
 }
 
@@ -42,6 +48,7 @@ impl Os {
             huge_pages: values.huge_pages,
             placement,
             page_file: file.into(),
+            has_pages: false.into(),
             mappings: Mappings::default(),
         })
     }
@@ -101,8 +108,51 @@ unsafe impl Provider for Os {
             0 => Ok(()),
             whole if self.is_shared() => self.purge_shared(ptr.addr().get() + head, whole),
             // SAFETY: these whole pages lie inside the caller's range.
-            whole => unsafe { sys::purge(ptr.add(head), whole) },
+            whole => unsafe { sys::purge(ptr.add(head), whole, self.has_pages.load(Relaxed)) },
         }
+    }
+
+    unsafe fn zero(&self, ptr: NonNull<u8>, len: usize) -> Result<()> {
+        let (start, page) = (ptr.addr().get(), self.info.granularity);
+        let (head, tail) = (start.wrapping_neg() % page, (start + len) % page);
+        // SAFETY: the caller vouches for the range. Purged pages of private memory read as zeros.
+        unsafe {
+            if len >= PURGE_TO_ZERO && !self.is_shared() && self.purge(ptr, len).is_ok() {
+                ptr.write_bytes(0, head);
+                ptr.add(len - tail).write_bytes(0, tail);
+            } else {
+                ptr.write_bytes(0, len);
+            }
+        }
+        Ok(())
+    }
+
+    fn is_elastic(&self) -> bool {
+        !self.is_shared() && self.huge_pages != HugePages::Reserved
+    }
+
+    unsafe fn resize(
+        &self,
+        ptr: NonNull<u8>,
+        [old, new]: [usize; 2],
+        align: usize,
+        accept: &dyn Fn(usize) -> Result<()>,
+    ) -> Result<NonNull<u8>> {
+        self.info.check_request(new, align)?;
+        self.is_elastic().then_some(()).ok_or_else(|| Error::unsupported("only private memory can be remapped"))?;
+        accept(ptr.addr().get())?;
+        // SAFETY: the chunk is the caller's, and the reservation is ours.
+        let resized = unsafe {
+            sys::remap(ptr, old, new, None).or_else(|_| {
+                let to = sys::reserve(new, if new >= HUGE_PAGE { align.max(HUGE_PAGE) } else { align })?;
+                accept(to.addr().get()).inspect_err(|_| drop(sys::unmap(to, new)))?;
+                // After a failure the kernel may have unmapped the reservation, so it is not ours to unmap any more.
+                sys::remap(ptr, old, new, Some(to))
+            })
+        }?;
+        // The mapping keeps its NUMA policy, and so this can only add the advice on huge pages.
+        let _ = self.place(resized, new);
+        Ok(resized)
     }
 
     fn pages(&self) -> Option<&dyn Pages> {

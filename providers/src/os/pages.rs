@@ -44,6 +44,7 @@ unsafe impl Pages for Os {
     }
 
     unsafe fn map(&self, at: NonNull<u8>, pages: &[Page]) -> Result<()> {
+        self.has_pages.store(true, std::sync::atomic::Ordering::Relaxed);
         let mut next = at;
         let mapped = pages.iter().try_for_each(|page| {
             let start = next;

@@ -46,7 +46,7 @@ enum Command {
         #[arg(value_parser = ["host", "cuda", "opencl"])]
         name: String,
     },
-    /// Run an unchanged CUDA program, and its children, on umpool; it exits as the program does
+    /// Run an unchanged program, and its children, on umpool; it exits as the program does
     Run(run::Options),
     /// Run allocation traces through pools, and compare their memory and time
     Replay(compare::Options),

@@ -1,4 +1,4 @@
-//! `umpool run`: becomes another program, with a library preloaded.
+//! `umpool run`: becomes another program, with libraries preloaded.
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
@@ -11,6 +11,9 @@ pub struct Options {
     /// The pools' config [default: UMPOOL_CONFIG, or else none]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// Serve `malloc` too
+    #[arg(long)]
+    malloc: bool,
     /// Record the device's allocations, for `umpool report`
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
@@ -60,13 +63,18 @@ fn absolute(path: &Path) -> Result<PathBuf> {
     std::path::absolute(path).map_err(|error| Error::input(format!("{}: {error}", path.display())))
 }
 
-fn check(path: &Path) -> Result<()> {
+fn check(path: &Path, has_malloc: bool) -> Result<()> {
     let config = Config::from_path(path)?;
-    if [MemoryKind::Device, MemoryKind::Host]
+    let has_cuda = [MemoryKind::Device, MemoryKind::Host]
         .iter()
-        .all(|&memory| config.recipes(ProviderKind::Cuda, memory).is_empty())
-    {
-        return Err(Error::input(format!("{}: it has no pool on CUDA's device or pinned memory", path.display())));
+        .any(|&memory| !config.recipes(ProviderKind::Cuda, memory).is_empty());
+    let heap = has_malloc.then(|| config.heap_recipe()).transpose().map_err(|error| error.context(path.display()))?;
+    if !has_cuda && heap.flatten().is_none() {
+        let advice = if has_malloc { "nor on private OS memory" } else { "and one on OS memory needs --malloc" };
+        return Err(Error::input(format!(
+            "{}: it has no pool on CUDA's device or pinned memory, {advice}",
+            path.display()
+        )));
     }
     Ok(())
 }
@@ -76,9 +84,10 @@ pub fn run(options: &Options) -> Result<()> {
     let mut command = Command::new(program);
     let inherited = std::env::var_os("UMPOOL_CONFIG").filter(|path| !path.is_empty()).map(PathBuf::from);
     if let Some(path) = options.config.as_ref().or(inherited.as_ref()) {
-        check(path)?;
+        check(path, options.malloc)?;
         command.env("UMPOOL_CONFIG", absolute(path)?);
     }
+    options.malloc.then(|| preload(&mut command, "libumpool_malloc.so")).transpose()?;
     preload(&mut command, "libumpool_cuda.so")?;
     if let Some(path) = &options.trace {
         // The library takes a file that has rows for another process's.

@@ -169,7 +169,7 @@ extern "C" fn purge_force(own: &Provider, start: usize, size: usize) -> Code {
         // SAFETY: the range is live, and its owner gives up the contents. UMF takes any fixed region to be pages.
         let purged = unsafe {
             match own.kind {
-                Kind::Fixed => sys::purge(pointer(start)?, size / own.page_size() * own.page_size()),
+                Kind::Fixed => sys::purge(pointer(start)?, size / own.page_size() * own.page_size(), false),
                 _ => own.wholes.provider().purge(pointer(start)?, size),
             }
         };

@@ -17,7 +17,7 @@ use crate::stream::front::classes::Class;
 use crate::stream::front::{Role, Slot};
 use crate::stream::policy;
 use crate::stream::starts::{Kind, Start, Starts};
-use crate::stream::terms::{Cut, DomainId, Fit, FrontId, Pending, Run, SPAN, UNIT, ViewId, Zone, prefix};
+use crate::stream::terms::{Cut, DomainId, Fit, FrontId, Pending, Run, SMALL, SPAN, UNIT, ViewId, Zone, prefix};
 use crate::{Block, OwnerStreamReuse};
 use std::num::NonZeroUsize;
 use std::ops::Range;
@@ -369,6 +369,23 @@ impl Blocks {
         let tag = if is_client { self.stamp(block.front) } else { self.last_tag(block.front) };
         self.give(block, tag);
         Some(())
+    }
+
+    /// Frees the end of a large block that lies in one node, as `free` would, and says whether it has.
+    pub(in crate::stream) fn shrink(&mut self, address: usize, size: usize) -> Result<bool> {
+        let size = size.max(SMALL + 1).next_multiple_of(UNIT);
+        let found = self.find(address, false).filter(|block| block.size >= 2 * SMALL + size);
+        let Some(Found { front, size: whole, place: Place::Node(tail, zone), .. }) = found else { return Ok(false) };
+        if !matches!(self.fronts[front].role(), Role::Host | Role::Stream) {
+            return Ok(false);
+        }
+        self.fit.prepare(1)?;
+        let (kept, tag) = (self.fit.split(tail, size), self.last_tag(front));
+        self.tally.remove(whole);
+        self.fronts[front].count_out();
+        self.fronts.give(&mut self.fit, front, zone, tail, tag);
+        self.issue(front, Kind::Node(kept, zone), Block::new(address, size));
+        Ok(true)
     }
 
     /// The front of a block, and whether the block is in a slab.
