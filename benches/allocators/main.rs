@@ -8,7 +8,7 @@ mod workloads;
 
 use clap::ValueEnum;
 use criterion::Criterion;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use summary::Results;
 use workloads::{Heap, Plan, Workload};
 
@@ -53,6 +53,14 @@ fn residency(mut heap: impl Heap) -> f64 {
     (resident() - before) / live as f64
 }
 
+/// Nanoseconds on the clock for each pair, with 3,000 threads that replace blocks among 100 each.
+fn crowd((name, run): &contenders::Contender, workload: Workload) {
+    let plan = Plan { workload, threads: 3000, pairs: 20_000, live: if workload == Workload::Fixed { 1 } else { 100 } };
+    let mut times = [(); 3].map(|()| (Instant::now(), run(plan)).0.elapsed());
+    times.sort();
+    println!("3,000 threads, {workload:?}, {name}: {:.1} ns", times[1].as_nanos() as f64 / plan.total_pairs() as f64);
+}
+
 fn main() {
     let quick = Criterion::default()
         .sample_size(10)
@@ -63,6 +71,11 @@ fn main() {
     if std::env::args().any(|argument| argument == "resident") {
         let (ours, jemalloc) = (residency(contenders::ours("")), residency(contenders::jemalloc()));
         println!("resident/live at 1 GiB: umpool {ours:.3}, jemalloc {jemalloc:.3}, ratio {:.3}", ours / jemalloc);
+    }
+    if std::env::args().any(|argument| argument == "crowd") {
+        for workload in [Workload::Fixed, Workload::Random, Workload::Batch] {
+            all[..3].iter().for_each(|contender| crowd(contender, workload));
+        }
     }
     for &workload in Workload::value_variants() {
         all.iter().for_each(|contender| measure(&mut criterion, &mut results, contender, workload, 1));

@@ -58,7 +58,7 @@ settings! {
         cache: usize as Size = 0, for Proxy;
         /// The largest step by which a pool grows when it grows by chunks; 64 MiB by default.
         chunk_size: usize as Size = 64 << 20, for Jemalloc | Stream;
-        /// How many arenas threads are spread over; 0, the default, is one for each processor.
+        /// How many arenas threads are spread over; 0, the default, is four for each processor.
         arenas: u32 as Plain = 0, for Jemalloc;
         /// The most bytes that each thread caches; 8 MiB by default.
         thread_cache: usize as Size = 8 << 20, for Jemalloc;

@@ -54,6 +54,8 @@ pub struct Usage {
 /// ledger. So recorded uses, holds and delayed frees cost the fast paths nothing.
 pub trait Strategy: Send + Sync + 'static {
     const KIND: PoolKind;
+    /// Up to this size, its own rounding is all the room that a growing block needs.
+    const ROUNDS_UP_TO: usize = 0;
 
     fn source(&self) -> &Source;
 

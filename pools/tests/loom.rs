@@ -50,6 +50,10 @@ mod platform {
     pub fn heavy_fence() {
         fence(SeqCst);
     }
+    pub fn wake(_sleepers: &AtomicU32) {}
+    pub fn wait_on(_sleepers: &AtomicU32, done: impl FnMut() -> bool) {
+        wait_until(done);
+    }
     pub fn wait_until(mut done: impl FnMut() -> bool) {
         while !done() {
             loom::thread::yield_now();

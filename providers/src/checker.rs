@@ -58,10 +58,14 @@ fn find() -> Option<Checker> {
     }
     let marks = sanitizer_call!("__asan_poison_memory_region").zip(sanitizer_call!("__asan_unpoison_memory_region"));
     let sanitizer = marks.map(|(poison, unpoison)| Checker::Sanitizer { poison, unpoison });
-    sanitizer.or_else(|| (ask_valgrind(RUNNING, 0, 0) != 0).then_some(Checker::Valgrind))
+    sanitizer.or_else(|| is_under_valgrind().then_some(Checker::Valgrind))
 }
 
-/// The other calls do nothing until this has been asked.
+pub(crate) fn is_under_valgrind() -> bool {
+    ask_valgrind(RUNNING, 0, 0) != 0
+}
+
+/// Whether a checker is. The next two calls do nothing until this has been asked.
 pub fn is_running() -> bool {
     CHECKER.get_or_init(find).is_some()
 }

@@ -4,6 +4,7 @@ use crate::{Error, ErrorKind, Result, checker};
 use std::ffi::{CStr, c_int, c_void};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::ptr::{self, NonNull};
+use std::sync::atomic::AtomicU32;
 
 /// The size of a huge page, and of a device page.
 pub const HUGE_PAGE: usize = 2 << 20;
@@ -225,16 +226,18 @@ pub fn total_memory() -> usize {
     unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) as usize * page_size() }
 }
 
-/// How many more bytes of addresses `ulimit -v` allows; `None` if there is no such limit.
+/// How many more bytes of addresses `ulimit -v`, or Valgrind, allows; `None` if there is no such limit.
 pub fn spare_addresses() -> Option<usize> {
+    const UNDER_VALGRIND: usize = 32 << 30;
     let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
     // SAFETY: `limit` is writable.
     unsafe { libc::getrlimit(libc::RLIMIT_AS, &mut limit) };
-    (limit.rlim_cur != libc::RLIM_INFINITY).then(|| {
+    let by_limit = (limit.rlim_cur != libc::RLIM_INFINITY).then(|| {
         let sizes = std::fs::read_to_string("/proc/self/statm").unwrap_or_default();
         let used_pages = sizes.split(' ').next().and_then(|pages| pages.parse().ok()).unwrap_or(0usize);
         (limit.rlim_cur as usize).saturating_sub(used_pages * page_size())
-    })
+    });
+    by_limit.or_else(|| checker::is_under_valgrind().then_some(UNDER_VALGRIND))
 }
 
 /// The number of processors online.
@@ -262,6 +265,19 @@ pub fn thread_pointer() -> usize {
 pub fn thread_id() -> u32 {
     // SAFETY: no pointer is passed.
     unsafe { libc::syscall(libc::SYS_gettid) as u32 }
+}
+
+/// Sleeps until `wake_one`, or for at most that long, unless the word has another value.
+pub fn sleep_while(word: &AtomicU32, value: u32, most: std::time::Duration) {
+    let time = libc::timespec { tv_sec: most.as_secs() as _, tv_nsec: most.subsec_nanos() as _ };
+    // SAFETY: the kernel only reads both.
+    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAIT | libc::FUTEX_PRIVATE_FLAG, value, &time) };
+}
+
+/// Wakes one thread that sleeps on the word.
+pub fn wake_one(word: &AtomicU32) {
+    // SAFETY: the address is only a key.
+    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE | libc::FUTEX_PRIVATE_FLAG, 1) };
 }
 
 fn membarrier(command: c_int) -> bool {

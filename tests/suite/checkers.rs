@@ -28,7 +28,11 @@ fn a_program() {
 fn finds_mistakes(launcher: &[&str], reports: [&str; 2]) {
     let run = |case: &str| {
         let mut command = Command::new("env");
-        command.args(launcher).arg(std::env::current_exe().unwrap()).args(["checkers::a_program", "--exact", "--nocapture"]);
+        command.args(launcher).arg(std::env::current_exe().unwrap()).args([
+            "checkers::a_program",
+            "--exact",
+            "--nocapture",
+        ]);
         let output = command.env("UMPOOL_TEST_MISTAKE", case).env_remove("UMPOOL_CHECKER").output().unwrap();
         (output.status.success(), String::from_utf8_lossy(&output.stderr).into_owned())
     };

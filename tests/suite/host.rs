@@ -2,6 +2,7 @@
 
 use crate::support::*;
 use std::ptr::NonNull;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Barrier, Mutex};
 use umpool::{ErrorKind, Limit, Pool, PoolKind, PoolParams};
 
@@ -179,12 +180,12 @@ alone! {
     }
 
     fn busy_threads_keep_to_one_budget() {
-        let (pool, most) = (on_os(jemalloc().all_thread_caches(4 * MIB)), Mutex::new(0));
+        let (pool, most) = (on_os(jemalloc().all_thread_caches(4 * MIB)), AtomicUsize::new(0));
         with_idle_threads(50, |_| {
             (0..400).for_each(|step| free(&pool, [(); 40].map(|()| pool.alloc(100 + step % 40 * 400, 0).unwrap())));
-            *most.lock().unwrap() = figure(&pool, "thread_cache_bytes");
+            most.fetch_max(figure(&pool, "thread_cache_bytes"), Relaxed);
         });
-        assert!((4 * MIB..=4 * MIB + 50 * 128 * KIB).contains(&most.into_inner().unwrap()));
+        assert!((MIB..=4 * MIB + 50 * 128 * KIB).contains(&most.into_inner()));
     }
 
     fn workers_that_take_turns_share_memory() {

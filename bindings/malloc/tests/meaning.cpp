@@ -111,6 +111,6 @@ int main(int count, char **arguments) {
   if (only == "twice") free(block), free(block);
   else if (only == "inside") free(block + 16);
   else if (only == "stale") free(block), block = static_cast<char *>(realloc(block, 1000));
-  else if (only == "limit") return printf("%d %d\n", !malloc(90 * MIB), !malloc(20 * MIB) && errno == ENOMEM) < 0;
+  else if (only == "limit") assert(malloc(90 * MIB)), FAILS(malloc(20 * MIB), ENOMEM);
   else edges(), trims(), cpp(), threads_forks_and_libraries(arguments[0]);
 }

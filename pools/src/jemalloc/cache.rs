@@ -1,6 +1,6 @@
 //! A thread's cache: one stack of free blocks for each class.
 //!
-//! Each stack starts with no room, and doubles it when it runs empty or full. So a thread caches only what it keeps using.
+//! Each stack starts with no room, and gets more when it runs empty or full. So a thread caches only what it keeps using.
 
 use super::classes::{CLASSES, block_size, tabled_class};
 use super::slab::{FREE, LIVE, Loose, MapReader, live_block};
@@ -151,11 +151,11 @@ impl Cache {
         self.room.load(Relaxed)
     }
 
-    /// Doubles a stack's room, if `may_have` agrees to the bytes before and after. Says whether it has.
+    /// Gives a stack four times the room, if `may_have` agrees to the bytes before and after. Says whether it has.
     #[inline]
     pub(super) fn widen(&self, _: &Inside<'_>, class: usize, may_have: impl FnOnce(usize, usize) -> bool) -> bool {
         let bin = self.bin(class);
-        let depth = (bin.depth() * 2).max(1).min(bin.most);
+        let depth = (bin.depth() * 4).max(1).min(bin.most);
         let room = self.room() + (depth - bin.depth()) * block_size(class);
         let widens = depth > bin.depth() && may_have(self.room(), room);
         if widens {

@@ -32,7 +32,7 @@ use std::num::NonZeroUsize;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use threads::Threads;
+use threads::{Sweep, Threads};
 use umpool_providers::sys::{self, HUGE_PAGE};
 use umpool_providers::{Error, MemoryKind, Result};
 
@@ -50,6 +50,7 @@ pub struct Jemalloc {
     decay_ms: u64,
     wants_tender: bool,
     next_decay_ms: AtomicU64,
+    last_sweep_ms: AtomicU64,
     arenas: MetaVec<Arena>,
     threads: Threads,
     heap: Lock<Heap>,
@@ -61,7 +62,7 @@ pub struct Jemalloc {
 impl Jemalloc {
     pub(crate) fn open(source: Source, values: &Values) -> Result<Arc<Shell<Self>>> {
         let mut arenas = MetaVec::new();
-        let count = if values.arenas == 0 { sys::processors().min(1024) } else { values.arenas as usize };
+        let count = if values.arenas == 0 { (4 * sys::processors()).min(1024) } else { values.arenas as usize };
         arenas.reserve(count).and_then(|()| (0..count).try_for_each(|_| arenas.push(Arena::new())))?;
         let pool = Arc::new(Shell::new(Self {
             map: Map::new()?,
@@ -70,6 +71,7 @@ impl Jemalloc {
             decay_ms: values.decay_ms.into(),
             wants_tender: values.decay_thread.unwrap_or(true) && source.is_elastic(),
             next_decay_ms: AtomicU64::new(0),
+            last_sweep_ms: AtomicU64::new(0),
             arenas,
             threads: Threads::new(values)?,
             heap: Lock::new(Heap::new(values.decay_ms.into())?),
@@ -216,13 +218,18 @@ impl Jemalloc {
         if now_ms >= due_ms && self.next_decay_ms.compare_exchange(due_ms, now_ms + period_ms, Relaxed, Relaxed).is_ok()
         {
             self.decay_now(now_ms, period_ms);
+        } else if self.threads.is_short_of_room()
+            && self.last_sweep_ms.load(Relaxed) < now_ms
+            && self.last_sweep_ms.fetch_max(now_ms, Relaxed) < now_ms
+        {
+            threads::sweep(self, Sweep::IdleAndLarge);
         }
     }
 
     #[cold]
     fn decay_now(&self, now_ms: u64, period_ms: u64) {
         // With no period, a cache would always look idle.
-        (period_ms > 0).then(|| threads::drain_caches(self, true));
+        (period_ms > 0).then(|| threads::sweep(self, Sweep::Idle));
         self.arenas_in_use().iter().for_each(|arena| self.shed(arena, now_ms.saturating_sub(period_ms), now_ms));
         // What the provider fails to take stays, for the next round.
         let _ = self.heap.lock().decay(&self.source, now_ms);
@@ -283,6 +290,7 @@ impl threads::Cached for Jemalloc {
 
 impl Strategy for Jemalloc {
     const KIND: PoolKind = PoolKind::Jemalloc;
+    const ROUNDS_UP_TO: usize = classes::MAX_SMALL;
 
     #[inline(always)]
     fn source(&self) -> &Source {
@@ -385,7 +393,7 @@ impl Strategy for Jemalloc {
     }
 
     fn release(&self, keep: usize) -> Result<()> {
-        threads::drain_caches(self, false);
+        threads::sweep(self, Sweep::All);
         let now_ms = sys::coarse_millis();
         self.arenas_in_use().iter().for_each(|arena| self.shed(arena, u64::MAX, now_ms));
         self.heap.lock().release(&self.source, keep)

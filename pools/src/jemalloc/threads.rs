@@ -75,6 +75,12 @@ impl Threads {
         unsafe { self.slots.start().as_ref() }
     }
 
+    /// Whether the budget has run so low that threads which are not running should give up their part.
+    #[inline]
+    pub(super) fn is_short_of_room(&self) -> bool {
+        self.spare_room.load(Relaxed) < OWN_ROOM
+    }
+
     /// Gives a stack more room, if the budget has it.
     #[inline]
     pub(super) fn widen(&self, cache: &Cache, inside: &Inside<'_>, class: usize) -> bool {
@@ -168,24 +174,40 @@ unsafe fn drain(pool: &dyn Cached, cache: &Cache) {
         unsafe { cache.spill(class, usize::MAX, &mut batch) };
         pool.take_back(batch.blocks());
     }
-    // SAFETY: the caller's promise, and the stacks are empty.
-    pool.threads().spare_room.fetch_add(unsafe { cache.narrow() }.saturating_sub(OWN_ROOM), Relaxed);
 }
 
-/// Empties caches without the help of their owners: all, or those that have served no allocation since the last call.
-pub(super) fn drain_caches(pool: &dyn Cached, only_idle: bool) {
+/// Which caches to empty.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Sweep {
+    All,
+    /// Those that have served no allocation since the last sweep.
+    Idle,
+    /// Of those, the ones that draw on the budget.
+    IdleAndLarge,
+}
+
+/// Empties caches and takes their room, without the help of their owners.
+pub(super) fn sweep(pool: &dyn Cached, which: Sweep) {
     let (mut caches, mut needs_fence) = (pool.threads().caches.lock(), false);
-    for Entry { cache, seen_ticks, .. } in caches.iter_mut() {
-        let is_idle = std::mem::replace(seen_ticks, cache.ticks()) == *seen_ticks;
-        if cache.room() > 0 && (is_idle || !only_idle) {
+    for Entry { cache, seen_ticks, .. } in
+        caches.iter_mut().filter(|entry| entry.cache.room() > if which == Sweep::IdleAndLarge { OWN_ROOM } else { 0 })
+    {
+        if std::mem::replace(seen_ticks, cache.ticks()) == *seen_ticks || which == Sweep::All {
             needs_fence |= cache.gate.close();
         }
     }
     needs_fence.then(heavy_fence);
     for Entry { cache, .. } in caches.iter().filter(|entry| entry.cache.gate.is_closed()) {
-        cache.gate.wait_for_owner();
-        // SAFETY: the gate is closed, the owner has left, and visitors hold the lock that we hold.
-        unsafe { drain(pool, cache) };
+        // An owner that looks idle inside its gate is waiting for a processor, which may take long.
+        (which == Sweep::All).then(|| cache.gate.wait_for_owner());
+        if which == Sweep::All || cache.gate.is_owner_out() {
+            // SAFETY: the gate is closed, the owner has left, and visitors hold the lock that we hold.
+            let room = unsafe {
+                drain(pool, cache);
+                cache.narrow()
+            };
+            pool.threads().spare_room.fetch_add(room.saturating_sub(OWN_ROOM), Relaxed);
+        }
         cache.gate.open();
     }
 }
@@ -219,7 +241,8 @@ pub(super) fn each_pool(mut visit: impl FnMut(&dyn Cached)) {
     POOLS.lock().iter().for_each(|open| visit(unsafe { open.0.as_ref() }));
 }
 
-/// Returns the calling thread's cached blocks. This calls no provider: a driver may be gone by now.
+/// Returns the calling thread's cached blocks, and leaves their room to the next thread.
+/// This calls no provider: a driver may be gone by now.
 fn thread_exits() {
     each_pool(|pool| {
         let caches = &mut pool.threads().caches.lock();

@@ -49,11 +49,15 @@ impl<S: Strategy> Shell<S> {
             Ok(or_if_short(resized.map(Option::flatten), |_| Ok(None))?.map(pointer))
         };
         // Headroom is taken only from what is at hand: it must not run handlers, or count as a failure.
-        let new = with_headroom(usable, size, |wanted| match without_copy(wanted)? {
-            Some(resized) => Ok((resized, false)),
-            None if keeps_its_place(ptr, usable, size, align) => Ok((ptr, false)),
-            None if wanted != size => self.strategy.alloc(self.request(wanted, align)?).map(|to| (pointer(to), true)),
-            None => self.alloc(size, align).map(|to| (to, true)),
+        let new = with_headroom(if size > S::ROUNDS_UP_TO { usable } else { 0 }, size, |wanted| {
+            match without_copy(wanted)? {
+                Some(resized) => Ok((resized, false)),
+                None if keeps_its_place(ptr, usable, size, align) => Ok((ptr, false)),
+                None if wanted != size => {
+                    self.strategy.alloc(self.request(wanted, align)?).map(|to| (pointer(to), true))
+                }
+                None => self.alloc(size, align).map(|to| (to, true)),
+            }
         });
         // A block can always stay as large as it is.
         match or_if_short(new, |error| if size <= usable && is_aligned { Ok((ptr, false)) } else { Err(error) })? {

@@ -64,6 +64,11 @@ impl Gate {
         wait_until(|| !self.busy.load(Acquire));
     }
 
+    /// The same, for a visitor who will not wait.
+    pub(crate) fn is_owner_out(&self) -> bool {
+        !self.busy.load(Acquire)
+    }
+
     pub(crate) fn open(&self) {
         self.state.store(if is_asymmetric() { OPEN } else { FENCED }, Release);
     }

@@ -1,6 +1,6 @@
 //! A lock that becomes biased to a thread that keeps taking it. It allocates nothing, and is never held across a fork.
 
-use super::platform::{self, AtomicBool, AtomicPtr, AtomicUsize, FIRST_PATIENCE, Seat};
+use super::platform::{self, AtomicBool, AtomicPtr, AtomicU32, AtomicUsize, FIRST_PATIENCE, Seat};
 use super::platform::{fence, light_fence, nobody, wait_until};
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
@@ -27,6 +27,8 @@ pub(crate) struct Lock<T> {
     holder: AtomicUsize,
     /// Whether a thread has ever had to wait.
     contended: AtomicBool,
+    /// 1 if a waiter may be asleep.
+    sleepers: AtomicU32,
     /// The holder's.
     streak: UnsafeCell<Streak>,
     value: UnsafeCell<T>,
@@ -48,6 +50,7 @@ impl<T> Lock<T> {
             bias: AtomicPtr::new(ptr::from_ref(nobody()).cast_mut()),
             holder: AtomicUsize::new(0),
             contended: AtomicBool::new(false),
+            sleepers: AtomicU32::new(0),
             streak: UnsafeCell::new(Streak { thread: 0, length: 0, patience: FIRST_PATIENCE, tries: 0 }),
             value: UnsafeCell::new(value),
         }
@@ -121,11 +124,11 @@ impl<T> Lock<T> {
         }
         let (mine, mut tries) = (platform::seat(), 0u32);
         if !self.try_acquire(mine) {
-            wait_until(|| {
+            self.contended.store(true, Relaxed);
+            platform::wait_on(&self.sleepers, || {
                 tries = tries.saturating_add(1);
                 self.holder.load(Relaxed) == 0 && self.try_acquire(mine)
             });
-            self.contended.store(true, Relaxed);
         }
         // SAFETY: we are the holder.
         let streak = unsafe { &mut *self.streak.get() };
@@ -169,6 +172,7 @@ impl<T> Lock<T> {
             self.bias.store(ptr::from_ref(mine).cast_mut(), Release);
         }
         self.holder.store(0, Release);
+        self.is_contended().then(|| platform::wake(&self.sleepers));
         if let Some(seat) = mine {
             seat.depth.store(seat.depth.load(Relaxed).saturating_sub(1), Release);
         }

@@ -176,16 +176,54 @@ pub(crate) fn heavy_fence() {
     }
 }
 
-/// Spins with growing gaps, then yields, then sleeps: a holder may be inside a slow driver call.
-pub(super) fn wait_until(mut done: impl FnMut() -> bool) {
-    let mut round = 0u32;
-    while !done() {
-        match round {
-            0..8 => (0..4 << round).for_each(|_| std::hint::spin_loop()),
-            8..16 => std::thread::yield_now(),
-            // Thousands of waiters that kept waking would starve the holder.
-            _ => std::thread::sleep(Duration::from_micros(50) * (round / 16).pow(2).min(100)),
+/// Spins with growing gaps, and says whether that was enough.
+fn spin(done: &mut impl FnMut() -> bool) -> bool {
+    (0..8).any(|round| {
+        done() || {
+            (0..4 << round).for_each(|_| std::hint::spin_loop());
+            false
         }
-        round = (round + 1).min(1024);
+    })
+}
+
+/// Spins, then yields, then sleeps: the other thread may be inside a slow driver call.
+pub(super) fn wait_until(mut done: impl FnMut() -> bool) {
+    if !spin(&mut done)
+        && !(0..8).any(|_| {
+            std::thread::yield_now();
+            done()
+        })
+    {
+        while !done() {
+            std::thread::sleep(Duration::from_micros(50));
+        }
+    }
+}
+
+/// Spins, and then sleeps until `wake`. Thousands of waiters that kept looking would starve the one that they wait for.
+pub(super) fn wait_on(sleepers: &AtomicU32, mut done: impl FnMut() -> bool) {
+    /// Nobody wakes a thread that waits for a fork, or the very first that sleeps on a word. So each looks now and then.
+    const NAPS: [Duration; 2] = [Duration::from_micros(200), Duration::from_millis(100)];
+    if spin(&mut done) {
+        return;
+    }
+    // One that was woken marks the word again, for the others that sleep.
+    let mut nap = NAPS[0];
+    loop {
+        sleepers.swap(1, SeqCst);
+        if done() {
+            return;
+        }
+        sys::sleep_while(sleepers, 1, nap);
+        nap = NAPS[1].min(nap * 8);
+    }
+}
+
+/// For after the change that a thread in `wait_on` may be waiting for.
+#[inline]
+pub(super) fn wake(sleepers: &AtomicU32) {
+    fence(SeqCst);
+    if sleepers.load(Relaxed) != 0 && sleepers.swap(0, Relaxed) != 0 {
+        sys::wake_one(sleepers);
     }
 }
