@@ -38,6 +38,11 @@ impl Journal {
         Ok(Self { path, file, text, live: FxHashMap::default(), time_us: 0, capacity, latest: VecDeque::new() })
     }
 
+    /// A child may have the file open too, and would keep its lock.
+    pub(super) fn close(self) {
+        let _ = self.file.unlock();
+    }
+
     /// After a failure, gives the warning to log.
     pub(super) fn write(&mut self, entries: impl Iterator<Item = Entry>) -> Result<(), String> {
         self.write_entries(entries).map_err(|error| format!("the trace {} has stopped: {error}", self.path.display()))

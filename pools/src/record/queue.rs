@@ -116,7 +116,7 @@ impl Queue {
         self.flush();
         if self.is_on() {
             self.is_stopped.store(true, Relaxed);
-            *lock(&self.journal) = None;
+            lock(&self.journal).take().into_iter().for_each(|(journal, _)| journal.close());
         }
     }
 }
