@@ -1,6 +1,7 @@
 //! AddressSanitizer and Valgrind report mistakes in a host pool's blocks, and nothing else.
 
 use crate::support::*;
+use std::hint::black_box;
 use std::process::Command;
 use umpool::PoolKind;
 
@@ -18,7 +19,8 @@ fn a_program() {
                 assert_eq!(block.add(size - 1).read(), 0);
                 block.write_bytes(1, pool.usable_size(block).unwrap());
                 pool.free(block).unwrap();
-                case.ends_with("after_free").then(|| block.read_volatile());
+                // Valgrind drops a load whose value is unused.
+                black_box(case.ends_with("after_free").then(|| block.read_volatile()));
                 pool.free(neighbour).and_then(|()| pool.trim(0)).unwrap();
             }
         }
@@ -43,7 +45,7 @@ fn finds_mistakes(launcher: &[&str], reports: [&str; 2]) {
             let (has_passed, errors) = run(&format!("{kind} {mistake}"));
             assert!(
                 !has_passed && (errors.contains(report) || kind == PoolKind::Proxy && mistake != "overrun"),
-                "{kind}: {errors}"
+                "{kind} {mistake}: {errors}"
             );
         }
     }
