@@ -1,5 +1,6 @@
 //! Safe ownership of a block.
 
+use crate::inside::Inside;
 use crate::{Access, Error, IpcHandle, MemoryKind, Pool, Result, Stream};
 use bytemuck::Pod;
 use std::ops::{Deref, DerefMut};
@@ -24,6 +25,8 @@ pub struct Buffer<T: Pod = u8> {
     len: usize,
     /// Stays set if a guard is forgotten, so that the next use can end the mapping.
     is_mapped: bool,
+    align: usize,
+    is_reserved: bool,
     /// A stream to free it on, which an interop buffer keeps alive.
     pub(crate) last_stream: Option<Stream>,
 }
@@ -43,13 +46,66 @@ impl<T: Pod> Buffer<T> {
     pub fn zeroed_aligned(pool: &Arc<dyn Pool>, len: usize, align: usize) -> Result<Self> {
         let align = if align == 0 || align.is_power_of_two() { align.max(align_of::<T>()) } else { align };
         // SAFETY: the block is new, and zeroed.
-        pool.alloc_zeroed(len, size_of::<T>(), align).map(|block| unsafe { Self::own(pool, block, len) })
+        let mut buffer = unsafe { Self::own(pool, pool.alloc_zeroed(len, size_of::<T>(), align)?, len) };
+        buffer.align = align;
+        Ok(buffer)
+    }
+
+    /// An empty buffer with addresses for `max_len` values, which [`resize`](Self::resize) never moves.
+    /// It needs a `stream` pool with pages.
+    ///
+    /// ```
+    /// # use umpool::{Buffer, Config};
+    /// let pool = Config::parse("providers.ram.kind = 'os'\npools.main.kind = 'stream'")?.open_pool("main")?;
+    /// let mut cache = Buffer::<f32>::reserved(&pool, 1 << 32)?;
+    /// let start = cache.as_ptr();
+    /// cache.resize(1 << 20)?;
+    /// assert_eq!((cache.as_ptr(), pool.stats().held_bytes), (start, 4 << 20));
+    /// # Ok::<(), umpool::Error>(())
+    /// ```
+    pub fn reserved(pool: &Arc<dyn Pool>, max_len: usize) -> Result<Self> {
+        // SAFETY: the block is new, and has no values.
+        let mut buffer = unsafe { Self::own(pool, reserve::<T>(&**pool, max_len)?, 0) };
+        buffer.is_reserved = true;
+        Ok(buffer)
+    }
+
+    /// Changes the number of values. New ones are zeros. A large block of a `stream` pool is not copied, though its
+    /// address may change. After an error it has the values that it had.
+    pub fn resize(&mut self, len: usize) -> Result<()> {
+        let ([old, new], block) = ([size_of_values::<T>(self.len)?, size_of_values::<T>(len)?], self.ptr.cast());
+        self.require_awake().and_then(|()| self.unmap())?;
+        // SAFETY: the block is this buffer's, and no work is pending on it. New bytes are written before they count.
+        unsafe {
+            match self.is_reserved {
+                true => self.pool.resize_reserved(block, new)?,
+                false => self.ptr = self.pool.realloc(block, new, self.align)?.cast(),
+            }
+            if new > old {
+                self.pool.provider().zero(self.start_of(self.len, 0)?, new - old)?;
+            }
+        }
+        self.len = len;
+        Ok(())
+    }
+
+    /// Whoever sends a pool to sleep answers for its use meanwhile. This turns the likeliest slip into an error.
+    fn require_awake(&self) -> Result<()> {
+        self.pool.inside().map_or(Ok(()), Inside::require_awake)
     }
 
     /// # Safety
     /// The block is the caller's, from that pool, and fits the values. None is read before it is written.
     pub(crate) unsafe fn own(pool: &Arc<dyn Pool>, block: NonNull<u8>, len: usize) -> Self {
-        Self { pool: pool.clone(), ptr: block.cast(), len, is_mapped: false, last_stream: None }
+        Self {
+            pool: pool.clone(),
+            ptr: block.cast(),
+            len,
+            is_mapped: false,
+            align: align_of::<T>(),
+            is_reserved: false,
+            last_stream: None,
+        }
     }
 
     /// Allocates a copy of `values`.
@@ -82,6 +138,7 @@ impl<T: Pod> Buffer<T> {
     }
 
     fn start_of(&self, start: usize, count: usize) -> Result<NonNull<u8>> {
+        self.require_awake()?;
         if start.checked_add(count).is_none_or(|end| end > self.len) {
             return Err(Error::argument(format!(
                 "{count} values from {start} pass the end of a buffer of {}",
@@ -138,6 +195,7 @@ impl<T: Pod> Buffer<T> {
         if !is_private || !matches!(info.access, Access::Direct | Access::Mapped) {
             return Err(Error::unsupported("this memory cannot be lent as a slice; use read and write"));
         }
+        self.require_awake()?;
         if !self.is_mapped {
             // SAFETY: the range is the block, which is borrowed exclusively.
             unsafe { self.pool.provider().map(self.ptr.cast(), self.len * size_of::<T>()) }?;
@@ -154,6 +212,19 @@ impl<T: Pod> Buffer<T> {
         }
         Ok(())
     }
+}
+
+pub(crate) fn size_of_values<T>(len: usize) -> Result<usize> {
+    len.checked_mul(size_of::<T>()).ok_or_else(Error::too_large)
+}
+
+/// An empty reserved block for values of `T`.
+pub(crate) fn reserve<T>(pool: &dyn Pool, max_len: usize) -> Result<NonNull<u8>> {
+    // Pages are at least this large.
+    if align_of::<T>() > 64 << 10 {
+        return Err(Error::argument("a reserved buffer's values can be aligned to at most 64 KiB"));
+    }
+    pool.alloc_reserved(0, size_of_values::<T>(max_len)?)
 }
 
 fn bytes_of<T: Pod>(values: &[T]) -> &[u8] {

@@ -37,7 +37,9 @@ pub use global::GlobalPool;
 pub use ipc::{IpcBlock, IpcHandle};
 pub use platform::{Context, Platform};
 pub use pool_set::PoolSet;
-pub use umpool_pools::{Block, BucketStats, Limit, OutOfMemoryHandler, Pool, PoolKind, PoolParams, Scope, SharedLimit};
+pub use umpool_pools::{
+    Block, BucketStats, Budget, Limit, OutOfMemoryHandler, Pool, PoolKind, PoolParams, Scope, SharedLimit,
+};
 pub use umpool_pools::{
     Client, Contract, OwnerStreamReuse, PointerProperties, Recorder, Stats, free, lookup, nest, register,
 };

@@ -17,6 +17,11 @@ DOMAIN = STREAM + "domain/"
 # The test binary, then each safeguard's name, its file, its text, and what stands there without it.
 MUTANTS = {
     "order": [
+        ("a sleep waits for all work", SHELL + "sleep.rs", "self.streams().map_or(Ok(true), |streams| self.wait_for_all(streams))? && ", ""),
+        ("a sleep saves a scope's holes", DOMAIN + "blocks.rs", ".chain(holes)", ".chain(holes.take(0))"),
+        ("a sleep saves a scope's slabs", DOMAIN + "blocks.rs", ".filter(is_scopes_slab)", ".filter(is_scopes_slab).take(0)"),
+        ("what a block parts with waits for its stream", DOMAIN + "blocks.rs", "let Some(stream) = stream else { return Ok(self.idle_tag(front)) };", "let Some(stream) = stream.filter(|_| false) else { return Ok(self.idle_tag(front)) };"),
+        ("a block's old view waits for its work", DOMAIN + "blocks.rs", " && self.order.is_done(last.work[0])", ""),
         ("a client's frees are stamped", DOMAIN + "blocks.rs", "        Pending { epoch, ..Pending::default() }\n", "Pending::default()"),
         ("merged holes keep the later epoch", STREAM + "terms.rs", "self.epoch.max(other.epoch)", "self.epoch.min(other.epoch)"),
         ("clients are told apart", DOMAIN + "callers.rs", "let name = (id, client);", "let name = (id, client.map(|_| Client::CONFIGURED));"),

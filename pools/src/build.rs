@@ -1,6 +1,6 @@
 //! Makes a pool of each kind. No other module knows them all.
 
-use crate::budget::Budget;
+use crate::budget::Allowance;
 use crate::checked::checked;
 use crate::inside::Inside;
 use crate::shell::Shell;
@@ -13,7 +13,10 @@ use umpool_providers::{Provider, Result};
 
 /// Makes a pool known to its siblings, and to lookups by pointer.
 fn publish<S: Strategy>(shell: Arc<Shell<S>>) -> Arc<dyn Pool> {
-    siblings::enrol(Supply::of(shell.provider()), Arc::<Shell<S>>::downgrade(&shell));
+    siblings::enrol(
+        [Supply::of(shell.provider()), Supply::under(shell.strategy().source().allowance())],
+        Arc::<Shell<S>>::downgrade(&shell),
+    );
     let pool = checked(shell);
     crate::register(&pool);
     pool
@@ -25,10 +28,10 @@ impl PoolParams {
         self.build_on(self.source(provider, None)?)
     }
 
-    /// Opens a pool on the same memory as `other`. Unless it has a limit of its own, that of `other` covers both.
+    /// Opens a pool on the same memory as `other`. The limit and budget of `other` cover both.
     #[doc(hidden)]
     pub fn build_beside(&self, provider: Arc<dyn Provider>, other: &dyn Pool) -> Result<Arc<dyn Pool>> {
-        self.build_on(self.source(provider, other.inside().map(Inside::budget))?)
+        self.build_on(self.source(provider, other.inside().map(Inside::allowance))?)
     }
 
     fn build_on(&self, mut source: Source) -> Result<Arc<dyn Pool>> {
@@ -53,8 +56,10 @@ impl PoolParams {
         jemalloc::Jemalloc::open(self.source(provider, None)?, &self.values)
     }
 
-    fn source(&self, provider: Arc<dyn Provider>, budget: Option<Arc<Budget>>) -> Result<Source> {
+    fn source(&self, provider: Arc<dyn Provider>, beside: Option<Arc<Allowance>>) -> Result<Source> {
         self.validate()?;
-        Source::new(provider, &self.values, budget)
+        let budget = || self.budget.as_ref().map(|budget| budget.join(provider.info())).transpose();
+        let outer = beside.map_or_else(budget, |beside| Ok(Some(beside)))?;
+        Source::new(provider, &self.values, outer)
     }
 }

@@ -100,6 +100,19 @@ unsafe impl Pool for Checked {
         self.alloc(size, align).and_then(|to| unsafe { crate::pool::move_block(self, to, ptr, size.min(usable)) })
     }
 
+    fn alloc_reserved(&self, size: usize, max_size: usize) -> Result<NonNull<u8>> {
+        self.opening(size, |size| self.0.alloc_reserved(size, max_size.max(1).saturating_add(GUARD)))
+    }
+
+    unsafe fn resize_reserved(&self, ptr: NonNull<u8>, size: usize) -> Result<()> {
+        let (address, old) = (ptr.addr().get(), self.0.usable_size(ptr)?);
+        // SAFETY: the caller's promise.
+        unsafe { self.0.resize_reserved(ptr, size.max(1).saturating_add(GUARD)) }?;
+        checker::allow(address, size, true);
+        checker::forbid(address + size, old.max(self.0.usable_size(ptr)?) - size);
+        Ok(())
+    }
+
     fn block_at(&self, address: usize) -> Option<Block> {
         self.0.block_at(address).map(without_guard).filter(|block| block.contains(address))
     }

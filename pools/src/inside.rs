@@ -2,7 +2,7 @@
 #![allow(missing_docs, reason = "`bindings/python/umpool/_torch/library.h` documents the same in C")]
 
 use crate::Block;
-use crate::budget::Budget;
+use crate::budget::Allowance;
 use std::{ptr::NonNull, sync::Arc};
 use umpool_providers::Result;
 
@@ -47,7 +47,9 @@ impl Stranded {
 pub trait Inside {
     fn account(&self) -> Account;
 
-    fn budget(&self) -> Arc<Budget>;
+    fn allowance(&self) -> Arc<Allowance>;
+
+    fn require_awake(&self) -> Result<()>;
 
     /// Whether the address is the pool's, live or not. As for `holdings`, the provider needs streams.
     fn covers(&self, address: usize) -> bool;

@@ -36,6 +36,7 @@ mod stream;
 mod sync;
 mod vacant;
 
+pub use budget::Budget;
 pub use contract::{Client, Contract, OwnerStreamReuse};
 pub use limit::Limit;
 pub use nest::nest;

@@ -119,6 +119,15 @@ impl Mapping {
         Ok(Self { start, bytes })
     }
 
+    /// For bulk data that no child needs. Without `is_backed`, it is addresses alone.
+    pub(crate) fn bulk(bytes: usize, is_backed: bool) -> Result<Self> {
+        Ok(Self { start: if is_backed { sys::map_bulk(bytes) } else { sys::reserve(bytes, 1) }?, bytes })
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.bytes
+    }
+
     #[inline(always)]
     pub(crate) fn start<T>(&self) -> NonNull<T> {
         self.start.cast()

@@ -1,7 +1,7 @@
 //! `PoolParams`, the one road to a built-in pool.
 
 use crate::limit::MAX_SIZE;
-use crate::{Contract, Limit, OwnerStreamReuse, SharedLimit};
+use crate::{Budget, Contract, Limit, OwnerStreamReuse, SharedLimit};
 use umpool_providers::settings::{Plain, Size};
 use umpool_providers::{Error, MemoryKind, Result, choices, settings};
 
@@ -41,6 +41,7 @@ pub struct PoolParams {
     kind: PoolKind,
     pub(crate) values: Values,
     pub(crate) shared_limit: Option<SharedLimit>,
+    pub(crate) budget: Option<Budget>,
 }
 
 settings! {
@@ -94,19 +95,28 @@ settings! {
         /// Whether streams whose waits keep holding work up get caches of their own, and so overlap. The pool may
         /// then hold up to twice the peak live bytes. On by default.
         overlap_streams: bool as Plain = true, for Stream;
+        /// The most bytes of host pages with which to back requests that would otherwise fail; 0 by default.
+        overflow: usize as Size = 0, for Stream;
     }
 }
 
 impl PoolParams {
     /// A pool of this kind with every setting at its default.
     pub fn new(kind: PoolKind) -> Self {
-        Self { kind, values: Values::default(), shared_limit: None }
+        Self { kind, values: Values::default(), shared_limit: None, budget: None }
     }
 
     /// Counts the empty slabs that this `disjoint` pool keeps against a cap that it shares with others.
     #[must_use]
     pub fn shared_limit(mut self, limit: SharedLimit) -> Self {
         self.shared_limit = Some(limit);
+        self
+    }
+
+    /// Counts what the pool holds against a limit that it shares with others, as well as against its own.
+    #[must_use]
+    pub fn budget(mut self, budget: Budget) -> Self {
+        self.budget = Some(budget);
         self
     }
 
@@ -126,6 +136,7 @@ impl PoolParams {
         self.check_keys()?;
         let values = &self.values;
         values.limit.validate()?;
+        self.budget.iter().try_for_each(Budget::validate)?;
         let is_page = |size: usize| size.is_power_of_two() && (2 << 20..=1 << 30).contains(&size);
         let rules = [
             (
@@ -147,6 +158,8 @@ impl PoolParams {
                 "must be 0, or a power of two from 2MiB to 1GiB",
             ),
             ("page_size", values.page_size == 0 || values.pages, "needs pages = true"),
+            ("overflow", values.overflow == 0 || values.pages, "needs pages = true"),
+            ("overflow", values.overflow <= MAX_SIZE, "must be at most 128TiB"),
             ("max_views", values.max_views <= 65536, "must be at most 65536"),
         ];
         rules.into_iter().find(|(_, holds, _)| !holds).map_or(Ok(()), |(key, _, why)| Err(Error::setting(key, why)))

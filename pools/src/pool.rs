@@ -64,6 +64,23 @@ pub(crate) unsafe fn move_block<P: Pool + ?Sized>(
     Ok(to)
 }
 
+/// The same in the order of a stream.
+///
+/// # Safety
+/// As for `move_block` and `Pool::free_async`.
+pub(crate) unsafe fn move_block_on<P: Pool + ?Sized>(
+    pool: &P,
+    [to, from]: [NonNull<u8>; 2],
+    len: usize,
+    stream: Stream,
+) -> Result<NonNull<u8>> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let moved = pool.provider().copy_on(to, from, len, stream).and_then(|()| pool.free_async(from, stream));
+        moved.map(|()| to).inspect_err(|_| drop(pool.free_async(to, stream)))
+    }
+}
+
 /// For a pool around another, in the field `$inner`: passes on the methods that touch no block's life or size.
 macro_rules! forward {
     ($inner:tt) => {
@@ -78,12 +95,15 @@ macro_rules! forward {
             fn end_capture(stream: Stream) -> Result<()>;
             fn hold(ptr: NonNull<u8>) -> Result<Keep>;
             fn set_lent(ptr: NonNull<u8>, lent: bool) -> Result<()>;
+            fn wake() -> Result<()>;
             fn inside() -> Option<&dyn Inside>;
         }
         forward! { $inner:
             unsafe fn record_use(ptr: NonNull<u8>, stream: Stream);
             unsafe fn attach(stream: Stream, owner: Option<Keep>);
             unsafe fn begin_capture(stream: Stream, scope: &Scope);
+            unsafe fn sleep(keep_contents: bool);
+            unsafe fn move_back();
         }
     };
     ($inner:tt: $(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty;)+) => {$(
@@ -179,6 +199,47 @@ pub unsafe trait Pool: Any + Send + Sync {
             .and_then(|to| unsafe { move_block(self, to, ptr, size.min(usable)) })
     }
 
+    /// Takes a block that has addresses for `max_size` bytes and memory for `size`, and so can be resized without moving.
+    /// It needs a `stream` pool with pages.
+    fn alloc_reserved(&self, _size: usize, _max_size: usize) -> Result<NonNull<u8>> {
+        lacks()
+    }
+
+    /// Resizes a block of `alloc_reserved`, up to its `max_size`. New bytes are not initialised.
+    ///
+    /// # Safety
+    /// The caller owns the block. Work may be pending on the bytes that it keeps, and on no others.
+    unsafe fn resize_reserved(&self, _ptr: NonNull<u8>, _size: usize) -> Result<()> {
+        lacks()
+    }
+
+    /// Waits for all work, and releases all memory. Every live block keeps its address, and so does every graph.
+    /// It needs a `stream` pool with pages, and refuses during a capture or while a block is exported.
+    ///
+    /// Until [`wake`](Self::wake), frees work and allocations fail. After an error the pool is awake and unchanged.
+    ///
+    /// # Safety
+    /// From this call until a wake has succeeded, nothing reads or writes the pool's memory, on the host or by new work
+    /// on a device, and no reference to it exists. Without `keep_contents`, every block then holds unspecified bytes.
+    unsafe fn sleep(&self, _keep_contents: bool) -> Result<()> {
+        lacks()
+    }
+
+    /// Ends a sleep, if the pool is in one. Like `trim`, it waits for the work on what has been freed meanwhile.
+    /// After an error it still sleeps, and has lost nothing.
+    fn wake(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// If live blocks have overflowed to host pages, waits for all work, and moves to the device as much as has room there.
+    /// Their addresses stay. It does nothing during a capture.
+    ///
+    /// # Safety
+    /// No other thread uses such a block meanwhile, or queues work on one.
+    unsafe fn move_back(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Gives cached memory back until at most `keep_bytes` are held, or none is left to give.
     /// It waits for device work on freed blocks: after an owner-stream free, for that of every stream.
     fn trim(&self, _keep_bytes: usize) -> Result<()> {
@@ -225,6 +286,16 @@ pub unsafe trait Pool: Any + Send + Sync {
             }
             self.free(ptr)
         }
+    }
+
+    /// Like `realloc`, in the order of `stream`.
+    ///
+    /// # Safety
+    /// As for `free_async`. The new block is used as one of `alloc_async` is.
+    unsafe fn realloc_async(&self, ptr: NonNull<u8>, size: usize, align: usize, stream: Stream) -> Result<NonNull<u8>> {
+        let usable = self.usable_size(ptr)?;
+        // SAFETY: the caller's promise, and the new block has at least that many bytes.
+        unsafe { move_block_on(self, [self.alloc_async(size, align, stream)?, ptr], size.min(usable), stream) }
     }
 
     /// Takes a block under the owner-stream contract of PyTorch and CuPy. `client` and `stream` together own it.

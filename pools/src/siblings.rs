@@ -1,12 +1,13 @@
-//! Pools on the same device give their spare memory back before one of them fails.
+//! Pools on the same device, or with the same budget, give their spare memory back before one of them fails.
 
+use crate::budget::Allowance;
 use crate::sync::Lock;
 use std::sync::{Arc, LazyLock, Weak};
 use umpool_providers::{MemoryKind, Provider};
 
 pub(crate) trait Sibling: Send + Sync {
-    /// Gives back what it has cached. With `may_wait`, it first waits for the work on that.
-    fn give_way(&self, may_wait: bool);
+    /// Gives back about that much of what it has cached. With `may_wait`, it first waits for the work on that.
+    fn give_way(&self, bytes: usize, may_wait: bool);
 }
 
 /// What pools have in common if one's memory can become another's.
@@ -16,6 +17,8 @@ pub(crate) enum Supply {
     Driver(&'static str, MemoryKind, Option<u32>),
     /// The address of a provider.
     Provider(usize),
+    /// The address of an allowance.
+    Budget(usize),
 }
 
 impl Supply {
@@ -25,21 +28,26 @@ impl Supply {
             _ => Self::Provider(Arc::as_ptr(provider).addr()),
         }
     }
+
+    pub(crate) fn under(allowance: &Allowance) -> Self {
+        Self::Budget(std::ptr::from_ref(allowance.outermost()).addr())
+    }
 }
 
-type Pools = Vec<(Supply, Weak<dyn Sibling>)>;
+type Pools = Vec<([Supply; 2], Weak<dyn Sibling>)>;
 
 static POOLS: LazyLock<Lock<Pools>> = LazyLock::new(|| Lock::new(Vec::new()));
 
-pub(crate) fn enrol(supply: Supply, pool: Weak<dyn Sibling>) {
+pub(crate) fn enrol(supplies: [Supply; 2], pool: Weak<dyn Sibling>) {
     let mut pools = POOLS.lock();
     pools.retain(|(_, known)| known.strong_count() > 0);
-    pools.push((supply, pool));
+    pools.push((supplies, pool));
 }
 
-/// Asks each other pool of the supply to give way, with no lock held.
-pub(crate) fn ask(supply: Supply, asker: &dyn Sibling, may_wait: bool) {
-    let is_other = |(of, pool): &&(Supply, Weak<_>)| *of == supply && !std::ptr::addr_eq(pool.as_ptr(), asker);
+/// The other pools of a supply. No lock is held while the caller has one.
+pub(crate) fn others(supply: Supply, asker: &dyn Sibling) -> impl Iterator<Item = Arc<dyn Sibling>> {
+    let is_other =
+        |(of, pool): &&([Supply; 2], Weak<_>)| of.contains(&supply) && !std::ptr::addr_eq(pool.as_ptr(), asker);
     let others: Vec<_> = POOLS.lock().iter().filter(is_other).map(|(_, pool)| pool.clone()).collect();
-    others.iter().filter_map(Weak::upgrade).for_each(|pool| pool.give_way(may_wait));
+    others.into_iter().filter_map(|pool| pool.upgrade())
 }

@@ -1,6 +1,6 @@
 //! A pool's account with its provider: the limit, the bytes held, padding for alignment, and what is cleared.
 
-use crate::budget::Budget;
+use crate::budget::Allowance;
 use crate::contract::clearing_of;
 use crate::epochs::Epochs;
 use crate::inside::{Account, Holding};
@@ -12,8 +12,8 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use umpool_providers::fork::Origin;
 use umpool_providers::{Clearing, Error, ErrorKind, Provider, ProviderInfo, Result, checker};
 
@@ -47,10 +47,13 @@ pub struct Source {
     pub(crate) reuse_on_stream: bool,
     pub(crate) epochs: Epochs,
     origin: Origin,
+    is_asleep: AtomicBool,
     is_elastic: bool,
     /// With whether every small chunk goes there, and not only those that the provider fails to take.
     vacant: Option<(Vacant, bool)>,
-    budget: Arc<Budget>,
+    allowance: Arc<Allowance>,
+    /// Of host pages, which do not count as held.
+    overflow: Allowance,
     held: AtomicUsize,
     peak: AtomicUsize,
     calls: AtomicU64,
@@ -84,8 +87,8 @@ pub(crate) fn or_if_short<T>(first: Result<T>, then: impl FnOnce(Error) -> Resul
 }
 
 impl Source {
-    /// A pool that has no limit of its own shares `budget`, if that is given.
-    pub(crate) fn new(provider: Arc<dyn Provider>, values: &Values, budget: Option<Arc<Budget>>) -> Result<Self> {
+    /// What the pool holds counts against `outer` too.
+    pub(crate) fn new(provider: Arc<dyn Provider>, values: &Values, outer: Option<Arc<Allowance>>) -> Result<Self> {
         let (info, limit) = (provider.info().clone(), values.limit.bytes(provider.info())?);
         let is_sane = info.alignment.is_power_of_two() && info.max_alignment.is_power_of_two() && info.granularity > 0;
         if !is_sane || info.alignment > info.max_alignment.min(4096) {
@@ -104,7 +107,9 @@ impl Source {
             chunks: provider.streams().map(|_| Lock::new(BTreeMap::new())),
             provider,
             info,
-            budget: budget.filter(|_| limit.is_none()).unwrap_or_else(|| Arc::new(Budget::new(limit))),
+            allowance: Arc::new(Allowance::new(limit, outer)),
+            overflow: Allowance::new(Some(values.overflow), None),
+            is_asleep: AtomicBool::new(false),
             held: AtomicUsize::new(0),
             peak: AtomicUsize::new(0),
             calls: AtomicU64::new(0),
@@ -148,16 +153,57 @@ impl Source {
         self.origin.is_forked()
     }
 
+    #[inline(always)]
+    pub(crate) fn is_asleep(&self) -> bool {
+        self.is_asleep.load(Acquire)
+    }
+
+    pub(crate) fn set_asleep(&self, is_asleep: bool) {
+        self.is_asleep.store(is_asleep, Release);
+    }
+
+    #[inline]
+    pub(crate) fn require_awake(&self) -> Result<()> {
+        if self.is_asleep() { Err(Error::new(ErrorKind::Asleep, "the pool is asleep; wake it first")) } else { Ok(()) }
+    }
+
+    pub(crate) fn may_overflow(&self) -> bool {
+        self.overflow.limit() > 0
+    }
+
+    /// The bytes of its host pages.
+    pub(crate) fn overflowed(&self) -> usize {
+        self.overflow.spent()
+    }
+
+    pub(crate) fn overflow_room(&self) -> usize {
+        self.overflow.room()
+    }
+
+    /// Like `gain`, for host pages.
+    pub(crate) fn gain_on_host<T>(&self, size: usize, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.overflow.spend(size).then_some(()).ok_or_else(Self::over_overflow)?;
+        self.call(call).inspect_err(|_| self.overflow.refund(size))
+    }
+
+    pub(crate) fn lose_on_host(&self, size: usize, call: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.call(call).map(|()| self.overflow.refund(size))
+    }
+
+    pub(crate) fn over_overflow() -> Error {
+        Error::new(ErrorKind::OutOfMemory, "the pool has no room, and its overflow has none either")
+    }
+
     pub(crate) fn limit(&self) -> Option<usize> {
-        Some(self.budget.limit()).filter(|&limit| limit != usize::MAX)
+        Some(self.allowance.limit()).filter(|&limit| limit != usize::MAX)
     }
 
     pub(crate) fn set_limit(&self, limit: Option<usize>) {
-        self.budget.set_limit(limit);
+        self.allowance.set_limit(limit);
     }
 
-    pub(crate) fn budget(&self) -> &Arc<Budget> {
-        &self.budget
+    pub(crate) fn allowance(&self) -> &Arc<Allowance> {
+        &self.allowance
     }
 
     pub(crate) fn held(&self) -> usize {
@@ -166,7 +212,7 @@ impl Source {
 
     /// How much more the limit allows.
     pub(crate) fn room(&self) -> usize {
-        self.budget.room()
+        self.allowance.room()
     }
 
     pub(crate) fn peak(&self) -> usize {
@@ -200,7 +246,7 @@ impl Source {
         Account {
             held_bytes: self.held(),
             peak_held_bytes: self.peak(),
-            limit_bytes: self.budget.limit(),
+            limit_bytes: self.allowance.limit(),
             provider_calls: self.calls(),
             shortages: self.shortages.load(Relaxed),
         }
@@ -225,19 +271,23 @@ impl Source {
         self.chunks.as_ref().and_then(end).is_some_and(|end: usize| address < end)
     }
 
-    fn over_limit() -> Error {
-        Error::new(ErrorKind::OutOfMemory, "the pool is at its limit")
+    fn over_limit(&self) -> Error {
+        let is_shared =
+            self.allowance.outermost().spent() > self.held() && self.allowance.outermost().room() == self.room();
+        let why =
+            if is_shared { "the pool and others are at the limit that they share" } else { "the pool is at its limit" };
+        Error::new(ErrorKind::OutOfMemory, why)
     }
 
     /// Whether an empty pool would have room for this much.
     pub(crate) fn could_hold(&self, size: usize) -> bool {
-        size <= self.budget.limit().min(self.info.capacity.unwrap_or(usize::MAX))
+        size <= self.allowance.limit().min(self.info.capacity.unwrap_or(usize::MAX))
     }
 
     /// Refuses a growth that cannot succeed. Asking page by page would take long, and on the OS would not even fail.
     pub(crate) fn admit(&self, size: usize) -> Result<()> {
         if size > self.room() {
-            Err(Self::over_limit())
+            Err(self.over_limit())
         } else if !self.could_hold(self.held() + size) {
             Err(Error::new(ErrorKind::OutOfMemory, "the device is not that large"))
         } else {
@@ -247,7 +297,7 @@ impl Source {
 
     /// Makes a call that gains `size` bytes, if the limit allows.
     pub(crate) fn gain<T>(&self, size: usize, call: impl FnOnce() -> Result<T>) -> Result<T> {
-        self.budget.spend(size).then_some(()).ok_or_else(Self::over_limit)?;
+        self.allowance.spend(size).then_some(()).ok_or_else(|| self.over_limit())?;
         let (before, gained) = (self.held.fetch_add(size, Relaxed), self.call(call));
         if gained.is_ok() {
             self.peak.fetch_max(before + size, Relaxed);
@@ -265,7 +315,7 @@ impl Source {
 
     fn refund(&self, size: usize) {
         self.held.fetch_sub(size, Relaxed);
-        self.budget.refund(size);
+        self.allowance.refund(size);
     }
 
     pub(crate) fn take(&self, size: usize, align: usize) -> Result<Chunk> {

@@ -12,6 +12,8 @@ use umpool_providers::{Error, Result, Stream};
 pub struct Request {
     pub(crate) size: usize,
     pub(crate) align: usize,
+    /// Whether all else has failed, so that host pages may back it.
+    pub(crate) may_overflow: bool,
 }
 
 impl Request {
@@ -23,7 +25,7 @@ impl Request {
         if size > MAX_SIZE || align > MAX_SIZE {
             return Err(Error::too_large());
         }
-        Ok(Self { size: size.max(1), align: align.max(source.info.alignment) })
+        Ok(Self { size: size.max(1), align: align.max(source.info.alignment), may_overflow: false })
     }
 
     /// The offset of the last byte once the size is rounded up to the alignment.
@@ -135,6 +137,11 @@ pub trait Strategy: Send + Sync + 'static {
     /// Gives back cached memory that has no pending work, until `keep` bytes are held.
     fn release(&self, keep: usize) -> Result<()>;
 
+    /// The same for another pool's sake, even where that makes its own chunks less useful.
+    fn give_way(&self, keep: usize) -> Result<()> {
+        self.release(keep)
+    }
+
     fn usage(&self) -> Usage;
 
     fn describe(&self, _stats: &mut Stats) {}
@@ -165,6 +172,44 @@ pub trait Strategy: Send + Sync + 'static {
     fn ordered(&self) -> Option<&dyn Ordered> {
         None
     }
+
+    fn paged(&self) -> Option<&dyn Paged> {
+        None
+    }
+}
+
+/// A strategy whose memory is pages under addresses of its own. The shell lets one thread at a time sleep, wake or move.
+pub trait Paged {
+    /// The source counts as asleep already. After an error it does not, unless that says so.
+    ///
+    /// # Safety
+    /// All work is done, and nothing uses the memory until a wake.
+    unsafe fn sleep(&self, keeps_contents: bool) -> Result<()>;
+
+    /// For a pool that is asleep: gives up the pages that a failure has left it with.
+    fn drop_pages(&self) -> Result<()>;
+
+    fn wake(&self) -> Result<()>;
+
+    /// What a wake needs.
+    fn sleeping_bytes(&self) -> usize;
+
+    /// Gives back free host pages and, if asked, the memory that is kept for the next sleep.
+    fn release_host_memory(&self, copy_too: bool) -> Result<()>;
+
+    /// Replaces host pages by the device's, as far as there is room.
+    ///
+    /// # Safety
+    /// All work is done, and nothing uses those pages meanwhile.
+    unsafe fn move_back(&self) -> Result<()>;
+
+    fn is_on_host(&self, block: Block) -> bool;
+
+    fn alloc_reserved(&self, request: Request, most: usize) -> Result<usize>;
+
+    fn resize_reserved(&self, address: usize, request: Request) -> Result<()>;
+
+    fn is_reserved(&self, address: usize) -> bool;
 }
 
 /// A strategy that follows stream order itself. Every stream given to it is alive.
@@ -186,6 +231,9 @@ pub trait Ordered {
 
     /// `false` leaves the block as it was, for the shell to hold back or refuse.
     fn free_on(&self, address: usize, stream: Stream, scope: Option<&Scope>) -> Result<bool>;
+
+    /// `Strategy::resize` in the order of a stream that is not capturing.
+    fn resize_on(&self, address: usize, request: Request, stream: Stream) -> Result<Option<usize>>;
 
     /// Whether a block can span several of the driver's allocations.
     fn has_pages(&self) -> bool;

@@ -28,6 +28,8 @@ pub enum ErrorKind {
     Forked,
     /// A check found overlapping blocks or changed contents.
     Corruption,
+    /// The pool is asleep.
+    Asleep,
 }
 
 /// The state of a pool when it ran out, to tell a full device from fragmentation.

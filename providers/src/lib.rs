@@ -52,7 +52,11 @@ pub use settings::Value;
 pub use size::parse_size;
 pub use streams::{Clearing, Event, Keep, OwnedStream, Stream, Streams};
 #[doc(hidden)]
-pub use {build::import, import::Import};
+pub use {
+    build::import,
+    import::Import,
+    provider::{Direction, Transfer},
+};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

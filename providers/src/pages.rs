@@ -1,6 +1,6 @@
 //! The optional ability to handle physical pages apart from addresses.
 
-use crate::Result;
+use crate::{Error, Result};
 use std::ptr::NonNull;
 
 /// A piece of physical memory. It maps whole, at any number of addresses.
@@ -37,6 +37,18 @@ pub unsafe trait Pages: Send + Sync {
 
     /// Creates a page.
     fn create(&self, size: usize) -> Result<Page>;
+
+    /// Creates a page in the host's memory, which maps beside the others. A pool's `overflow` needs this.
+    fn create_on_host(&self, _size: usize) -> Result<Page> {
+        Err(Error::unsupported("this provider has no host pages to overflow to"))
+    }
+
+    /// A hint that these mapped bytes are used through other addresses from now on. It changes no contents.
+    ///
+    /// # Safety
+    /// The bytes are mapped pages of this provider.
+    #[doc(hidden)]
+    unsafe fn rest(&self, _at: NonNull<u8>, _len: usize) {}
 
     /// Destroys a page.
     ///

@@ -59,6 +59,22 @@ pub enum Advice {
     AccessedBy(Location),
 }
 
+/// One piece of a bulk copy: an address in a provider's memory, and one in the host's.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Transfer {
+    pub own: usize,
+    pub host: usize,
+    pub len: usize,
+}
+
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Direction {
+    ToHost,
+    FromHost,
+}
+
 /// The fixed facts about a provider.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
 #[non_exhaustive]
@@ -224,6 +240,20 @@ pub unsafe trait Provider: Any + Send + Sync {
     unsafe fn copy_on(&self, to: NonNull<u8>, from: NonNull<u8>, len: usize, stream: Stream) -> Result<()> {
         // SAFETY: as above.
         unsafe { wait_for(self.streams(), stream).and_then(|()| self.copy(to, from, len)) }
+    }
+
+    /// Makes many copies, or large ones, as fast as it can.
+    ///
+    /// # Safety
+    /// As for `copy`, for each piece, and no two overlap.
+    #[doc(hidden)]
+    unsafe fn transfer(&self, pieces: &[Transfer], direction: Direction) -> Result<()> {
+        let at = |address| NonNull::new(std::ptr::with_exposed_provenance_mut(address)).unwrap_or(NonNull::dangling());
+        pieces.iter().try_for_each(|&Transfer { own, host, len }| {
+            let (to, from) = if direction == Direction::ToHost { (host, own) } else { (own, host) };
+            // SAFETY: the caller's promise.
+            unsafe { self.copy(at(to), at(from), len) }
+        })
     }
 
     /// Copies from the host.

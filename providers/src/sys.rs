@@ -67,6 +67,15 @@ pub fn map(len: usize, align: usize) -> Result<NonNull<u8>> {
     map_aligned(len, align, page_size(), READ_WRITE, ANONYMOUS)
 }
 
+/// The same for bulk data: on huge pages if there are any, and left out of a forked child.
+pub fn map_bulk(len: usize) -> Result<NonNull<u8>> {
+    let start = map(len, HUGE_PAGE)?;
+    advise_huge(start, len, true);
+    // SAFETY: this advice changes nothing in this process.
+    unsafe { libc::madvise(start.as_ptr().cast(), len, libc::MADV_DONTFORK) };
+    Ok(start)
+}
+
 /// Maps zeroed private memory from the reserved huge pages.
 pub fn map_huge(len: usize, align: usize) -> Result<NonNull<u8>> {
     map_aligned(len, align, HUGE_PAGE, READ_WRITE, ANONYMOUS | libc::MAP_HUGETLB | libc::MAP_HUGE_2MB)

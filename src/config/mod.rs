@@ -6,7 +6,7 @@ mod parse;
 mod recipes;
 mod show;
 
-use crate::{DriverContext, Error, Limit, PoolParams, ProviderParams, Result, Value};
+use crate::{Budget, DriverContext, Error, Limit, PoolParams, ProviderParams, Result, Value};
 pub use kinds::{Settings, register_pool_kind, register_provider_kind};
 pub use recipes::Recipe;
 use std::{io::Read, path::Path};
@@ -42,8 +42,15 @@ struct PoolEntry {
     spec: Spec<PoolParams>,
     provider: usize,
     shared_limit: Option<usize>,
+    budget: Option<usize>,
     /// `trace` and `flight_recorder`.
     trace: Option<(String, u32)>,
+}
+
+impl PoolEntry {
+    fn within(&self, budgets: &[Budget], params: &PoolParams) -> PoolParams {
+        self.budget.into_iter().fold(params.clone(), |params, index| params.budget(budgets[index].clone()))
+    }
 }
 
 /// A checked config file. Reading one touches no driver; `open` does.
@@ -67,6 +74,7 @@ struct PoolEntry {
 #[derive(Clone, Debug)]
 pub struct Config {
     shared_limits: Vec<(String, usize)>,
+    budgets: Vec<(String, Limit)>,
     providers: Vec<ProviderEntry>,
     pools: Vec<PoolEntry>,
 }
@@ -115,6 +123,11 @@ impl Config {
             }
         }
         Ok(self)
+    }
+
+    /// New ones, for one opening of the config.
+    fn open_budgets(&self) -> Vec<Budget> {
+        self.budgets.iter().map(|&(_, limit)| Budget::new(limit)).collect()
     }
 
     /// Moves every built-in provider that has a device to this one, so that one file serves each device in turn.

@@ -1,13 +1,14 @@
 //! From a `Config` to live pools.
 
-use super::{Config, Spec, find, kinds};
-use crate::{Pool, PoolSet, Provider, Recorder, Result, SharedLimit};
+use super::{Config, PoolEntry, Spec, find, kinds};
+use crate::{Budget, Error, Limit, Pool, PoolSet, Provider, Recorder, Result, SharedLimit};
 use std::sync::Arc;
 
 /// Opens each entry once, when it is first needed. After a failure, dropping this closes them all.
 struct Opener<'a> {
     config: &'a Config,
     shared_limits: Vec<SharedLimit>,
+    budgets: Vec<Budget>,
     providers: Vec<Option<Arc<dyn Provider>>>,
     pools: Vec<Option<Arc<dyn Pool>>>,
 }
@@ -17,6 +18,7 @@ impl<'a> Opener<'a> {
         Self {
             config,
             shared_limits: config.shared_limits.iter().map(|&(_, size)| SharedLimit::new(size)).collect(),
+            budgets: config.open_budgets(),
             providers: vec![None; config.providers.len()],
             pools: vec![None; config.pools.len()],
         }
@@ -46,20 +48,27 @@ impl<'a> Opener<'a> {
         let entry = &self.config.pools[index];
         let provider = self.provider(entry.provider)?;
         let pool = match (&entry.spec, entry.shared_limit) {
-            (Spec::BuiltIn(params), None) => params.build(provider),
+            (Spec::BuiltIn(params), None) => entry.within(&self.budgets, params).build(provider),
             (Spec::BuiltIn(params), Some(limit)) => {
-                params.clone().shared_limit(self.shared_limits[limit].clone()).build(provider)
+                entry.within(&self.budgets, params).shared_limit(self.shared_limits[limit].clone()).build(provider)
             }
             (Spec::Custom(kind, settings), _) => {
                 kinds::POOLS.builder(kind)?(provider, settings).inspect(crate::register)
             }
         };
-        let pool = pool.and_then(|pool| match &entry.trace {
+        let pool = entry.finish(pool)?;
+        Ok(self.pools[index].insert(pool).clone())
+    }
+}
+
+impl PoolEntry {
+    /// Adds its trace, or its place to an error.
+    fn finish(&self, pool: Result<Arc<dyn Pool>>) -> Result<Arc<dyn Pool>> {
+        let pool = pool.and_then(|pool| match &self.trace {
             Some((path, events)) => Recorder::new(path).flight_recorder(*events).record(pool),
             None => Ok(pool),
         });
-        let pool = pool.map_err(|error| error.context(format_args!("{}: pool `{}`", entry.place, entry.name)))?;
-        Ok(self.pools[index].insert(pool).clone())
+        pool.map_err(|error| error.context(format_args!("{}: pool `{}`", self.place, self.name)))
     }
 }
 
@@ -74,5 +83,26 @@ impl Config {
     /// Opens one pool, and only what it needs.
     pub fn open_pool(&self, name: &str) -> Result<Arc<dyn Pool>> {
         Opener::new(self).pool(find("pool", name, self.pool_names())?)
+    }
+
+    /// Opens a region of `main`, which is this config's pool of that name: a pool on the same provider, and within the same
+    /// limit and budget. It has the settings of the config's pool `name` if there is one, and otherwise those of `main`.
+    #[doc(hidden)]
+    pub fn open_region(&self, name: &str, (main_name, main): (&str, &dyn Pool)) -> Result<Arc<dyn Pool>> {
+        let base = &self.pools[find("pool", main_name, self.pool_names())?];
+        let own = self.pools.iter().find(|entry| entry.name == name && name != main_name);
+        let entry = own.unwrap_or(base);
+        let fits = entry.provider == base.provider && (entry.budget.is_none() || entry.budget == base.budget);
+        match (&entry.spec, own) {
+            (Spec::BuiltIn(params), None) => {
+                params.clone().limit(Limit::None).build_beside(main.provider().clone(), main)
+            }
+            (Spec::BuiltIn(params), Some(_)) if fits => {
+                entry.finish(params.build_beside(main.provider().clone(), main))
+            }
+            _ => entry.finish(Err(Error::input(format!(
+                "a region needs a built-in kind, and the provider and budget of `{main_name}`"
+            )))),
+        }
     }
 }

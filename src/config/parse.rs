@@ -1,12 +1,12 @@
 //! From TOML to a `Config`. Every error names the file and line.
 
 use super::{Config, MAX_BYTES, PoolEntry, ProviderEntry, Settings, Spec, find, kinds, too_long};
-use crate::{Error, PoolKind, PoolParams, ProviderKind, ProviderParams, Result, Value};
+use crate::{Budget, Error, Limit, PoolKind, PoolParams, ProviderKind, ProviderParams, Result, Value};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 use umpool_providers::settings::{Codec, Plain, suggest};
 
-const SECTIONS: [&str; 4] = ["version", "providers", "pools", "shared_limits"];
+const SECTIONS: [&str; 5] = ["version", "providers", "pools", "shared_limits", "budgets"];
 const MAX_ENTRIES: usize = 1024;
 const MAX_NESTING: usize = 8;
 
@@ -223,6 +223,9 @@ fn pool(header: Item<'_>, config: &Config, links: &[usize]) -> Result<PoolEntry>
     let outermost = outermost.ok_or_else(|| header.error("is nested in a circle of pools, or more than 8 deep"))?;
     let custom =
         kind.map(|kind| kind.read::<String>(Plain::read)).transpose()?.and_then(|name| kinds::POOLS.keys(&name));
+    // A registered kind may have a key of that name for itself.
+    let budget = custom.is_none().then(|| section.take("budget")).flatten();
+    let budget = budget.map(|item| item.refers_to("budget", config.budgets.iter().map(|(name, _)| name.as_str())));
     let spec = match (custom, kind, &outermost.spec) {
         (Some(custom), ..) => section.custom(custom)?,
         (None, Some(kind), _) => section.built_in(PoolParams::new(kind.read(Plain::read)?))?,
@@ -243,6 +246,7 @@ fn pool(header: Item<'_>, config: &Config, links: &[usize]) -> Result<PoolEntry>
         spec,
         provider,
         shared_limit: shared_limit.transpose()?,
+        budget: budget.transpose()?,
         trace,
     })
 }
@@ -269,9 +273,12 @@ pub(super) fn parse(name: &str, text: &str) -> Result<Config> {
         return Err(item.unknown(SECTIONS));
     }
     let shared_limit = |item: Item<'_>| Ok((item.key.to_string(), item.read(Value::to_size)?));
+    let limit = |value: &Value| Limit::read(value).and_then(|limit| Budget::new(limit).validate().map(|()| limit));
+    let budget = |item: Item<'_>| Ok((item.key.to_string(), item.read(limit)?));
     let pools = entries("pools")?;
     let mut config = Config {
         shared_limits: entries("shared_limits")?.into_iter().map(shared_limit).collect::<Result<_>>()?,
+        budgets: entries("budgets")?.into_iter().map(budget).collect::<Result<_>>()?,
         providers: entries("providers")?.into_iter().map(|item| provider(item, &pools)).collect::<Result<_>>()?,
         pools: Vec::new(),
     };

@@ -14,15 +14,19 @@ pub struct Recipe {
 }
 
 impl Config {
-    /// The pools on this memory: first the one named `main`, and then the rest in the order of the file.
+    /// The pools on one kind of provider: first the one named `main`, and then the rest in the order of the file.
     #[doc(hidden)]
-    pub fn recipes(&self, kind: ProviderKind, memory: MemoryKind) -> Vec<Recipe> {
+    pub fn recipes(&self, kind: ProviderKind) -> Vec<Recipe> {
+        let budgets = self.open_budgets();
         let recipe = |entry: &PoolEntry| match (&self.providers[entry.provider].spec, &entry.spec) {
-            (Spec::BuiltIn(provider), Spec::BuiltIn(pool))
-                if (provider.kind(), provider.memory_kind()) == (kind, memory) =>
-            {
+            (Spec::BuiltIn(provider), Spec::BuiltIn(pool)) if provider.kind() == kind => {
                 let recorder = entry.trace.as_ref().map(|(path, events)| Recorder::new(path).flight_recorder(*events));
-                Some(Recipe { name: entry.name.clone(), provider: provider.clone(), pool: pool.clone(), recorder })
+                Some(Recipe {
+                    name: entry.name.clone(),
+                    provider: provider.clone(),
+                    pool: entry.within(&budgets, pool),
+                    recorder,
+                })
             }
             _ => None,
         };
@@ -33,7 +37,8 @@ impl Config {
     /// The pool for the process's heap: one on private OS memory, and by choice the one named `malloc`.
     #[doc(hidden)]
     pub fn heap_recipe(&self) -> Result<Option<Recipe>> {
-        let all = self.recipes(ProviderKind::Os, MemoryKind::System);
+        let mut all = self.recipes(ProviderKind::Os);
+        all.retain(|recipe| recipe.provider.memory_kind() == MemoryKind::System);
         match all.iter().find(|recipe| recipe.name == "malloc").or(all.first()) {
             Some(Recipe { name, pool, .. }) if pool.kind() != PoolKind::Jemalloc => {
                 Err(Error::input(format!("pool `{name}` cannot be the process's heap: that needs kind = \"jemalloc\"")))

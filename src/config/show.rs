@@ -2,7 +2,7 @@
 
 use super::parse::Builder;
 use super::{Config, Spec};
-use crate::Value;
+use crate::{Limit, Value};
 use serde::ser::{Serialize, SerializeMap, Serializer};
 use std::fmt;
 use umpool_providers::settings::{Codec, Plain, Size};
@@ -33,7 +33,9 @@ impl Serialize for Config {
         });
         let pools = self.pools.iter().map(|pool| {
             let shared = pool.shared_limit.map(|index| &self.shared_limits[index].0);
-            let links = [("provider", Some(&self.providers[pool.provider].name)), ("shared_limit", shared)];
+            let budget = pool.budget.map(|index| &self.budgets[index].0);
+            let links =
+                [("provider", Some(&self.providers[pool.provider].name)), ("shared_limit", shared), ("budget", budget)];
             let mut table = table(&pool.spec, &links);
             if let Some((path, events)) = &pool.trace {
                 table.0.extend([("trace", Plain::show(path)), ("flight_recorder", Plain::show(events))]);
@@ -45,6 +47,10 @@ impl Serialize for Config {
         if !self.shared_limits.is_empty() {
             let limits = self.shared_limits.iter().map(|(name, size)| (name.as_str(), Size::show(size)));
             map.serialize_entry("shared_limits", &Table(limits.collect()))?;
+        }
+        if !self.budgets.is_empty() {
+            let budgets = self.budgets.iter().map(|(name, limit)| (name.as_str(), Limit::show(limit)));
+            map.serialize_entry("budgets", &Table(budgets.collect()))?;
         }
         map.serialize_entry("providers", &Table(providers.collect()))?;
         map.serialize_entry("pools", &Table(pools.collect()))?;

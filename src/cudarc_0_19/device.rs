@@ -3,6 +3,8 @@
 use super::uses::Uses;
 use super::visits::Visits;
 use super::{bound, despite_old_errors, failed, handle, kept};
+use crate::buffer::{reserve, size_of_values};
+use crate::inside::Inside;
 use crate::{Error, MemoryKind, Pool, Result, Stream};
 use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, DeviceRepr, DeviceSlice, LaunchArgs, PushKernelArg};
 use cudarc::driver::{DriverError, SyncOnDrop, ValidAsZeroBits, result, sys::CUdeviceptr, sys::CUresult};
@@ -14,6 +16,7 @@ use std::{fmt, ptr::NonNull, sync::Arc};
 pub struct DeviceBuffer<T> {
     ptr: NonNull<T>,
     len: usize,
+    is_reserved: bool,
     /// Those on other streams than `home`.
     uses: Uses,
     visits: Visits,
@@ -46,29 +49,50 @@ impl<T: DeviceRepr> DeviceBuffer<T> {
         Ok(buffer)
     }
 
-    /// Changes the number of values, on the home stream. New ones are zeros. After an error it is as it was.
+    /// An empty buffer with addresses for `max_len` values, which [`resize`](Self::resize) never moves.
+    /// So a captured graph stays valid while it grows. It needs a `stream` pool with pages.
+    pub fn reserved(pool: &Arc<dyn Pool>, stream: &Arc<CudaStream>, max_len: usize) -> Result<Self> {
+        let mut buffer = Self::own(pool, stream, 0, || reserve::<T>(&**pool, max_len))?;
+        buffer.is_reserved = true;
+        Ok(buffer)
+    }
+
+    /// Changes the number of values, on the home stream. New ones are zeros. A large block of a `stream` pool is not
+    /// copied, though its address may change. After an error it has the values that it had.
+    ///
+    /// The host waits only when a reserved buffer shrinks.
     pub fn resize(&mut self, len: usize) -> Result<()>
     where
         T: ValidAsZeroBits,
     {
-        if len == self.len {
-            return Ok(());
-        }
-        // SAFETY: the copy and the fill together write every value.
-        let mut new = unsafe { Self::uninit(&self.pool, &self.home, len) }?;
-        let (kept, stream) = (len.min(self.len) * size_of::<T>(), self.home.cu_stream());
-        let (to, (from, end)) = (new.ptr.addr().get() as CUdeviceptr, self.begin(&self.home, false));
-        despite_old_errors(self.home.context(), || {
-            self.home.context().bind_to_thread()?;
-            // SAFETY: the ranges lie in the two blocks, and the home stream comes after every write of the old one.
-            unsafe {
-                result::memcpy_dtod_async(to, from, kept, stream)?;
-                result::memset_d8_async(to + kept as CUdeviceptr, 0, len * size_of::<T>() - kept, stream)
+        let (old, new, block) = (size_of_values::<T>(self.len)?, size_of_values::<T>(len)?, self.ptr.cast());
+        self.pool.inside().map_or(Ok(()), Inside::require_awake)?;
+        // SAFETY: the block is this buffer's. Growth in place leaves its work alone, and otherwise the home stream comes
+        // after every use.
+        unsafe {
+            if self.is_reserved && new >= old {
+                self.pool.resize_reserved(block, new)?;
+            } else if new != old {
+                self.gather_uses()?;
+                self.ptr = self.pool.realloc_async(block, new, align_of::<T>(), bound(&self.home)?)?.cast();
             }
-        })
-        .map_err(|error| failed("cuMemcpyDtoDAsync", error))?;
-        drop(end);
-        std::mem::swap(self, &mut new);
+        }
+        let zero = || {
+            self.home.context().bind_to_thread()?;
+            // SAFETY: the range lies in the block, and nothing else has used it since the pool gave it.
+            unsafe {
+                result::memset_d8_async(
+                    (self.ptr.addr().get() + old) as CUdeviceptr,
+                    0,
+                    new - old,
+                    self.home.cu_stream(),
+                )
+            }
+        };
+        if new > old {
+            despite_old_errors(self.home.context(), zero).map_err(|error| failed("cuMemsetD8Async", error))?;
+        }
+        self.len = len;
         Ok(())
     }
 
@@ -77,6 +101,18 @@ impl<T: DeviceRepr> DeviceBuffer<T> {
     /// # Safety
     /// No value is read before it is written.
     pub unsafe fn uninit(pool: &Arc<dyn Pool>, stream: &Arc<CudaStream>, len: usize) -> Result<Self> {
+        // SAFETY: the stream is alive, and `own` has seen that it belongs to the pool's context.
+        Self::own(pool, stream, len, || unsafe {
+            pool.alloc_async(size_of_values::<T>(len)?, align_of::<T>(), bound(stream)?)
+        })
+    }
+
+    fn own(
+        pool: &Arc<dyn Pool>,
+        stream: &Arc<CudaStream>,
+        len: usize,
+        alloc: impl FnOnce() -> Result<NonNull<u8>>,
+    ) -> Result<Self> {
         let info = pool.provider().info();
         if !matches!(info.memory, MemoryKind::Device | MemoryKind::Managed)
             || info.context != stream.context().cu_ctx().addr()
@@ -85,12 +121,10 @@ impl<T: DeviceRepr> DeviceBuffer<T> {
         } else if handle(stream) == Stream::PER_THREAD {
             return Err(Error::argument("the per-thread stream cannot be a buffer's home: it differs on each thread"));
         }
-        let size = len.checked_mul(size_of::<T>()).ok_or_else(Error::too_large)?;
-        // SAFETY: the stream is alive, and belongs to the pool's context.
-        let ptr = unsafe { pool.alloc_async(size, align_of::<T>(), bound(stream)?) }?.cast();
         Ok(Self {
-            ptr,
+            ptr: alloc()?.cast(),
             len,
+            is_reserved: false,
             uses: Uses::default(),
             visits: Visits::default(),
             home: stream.clone(),
@@ -110,6 +144,13 @@ impl<T> DeviceBuffer<T> {
     pub fn on_mut<'a>(&'a mut self, stream: &'a CudaStream) -> KernelArg<'a> {
         let (ptr, _end) = self.device_ptr_mut(stream);
         KernelArg { ptr, _end }
+    }
+
+    /// Puts the home stream after every use.
+    fn gather_uses(&mut self) -> Result<()> {
+        despite_old_errors(self.home.context(), || self.uses.drain(|event| self.home.wait(event)))
+            .map_err(|error| failed("cuStreamWaitEvent", error))?;
+        self.visits.order_before(&self.home, &**self.pool.provider())
     }
 
     /// Gives the stream's device access to the buffer, or logs why it can have none.
@@ -165,11 +206,9 @@ impl<T> DevicePtrMut<T> for DeviceBuffer<T> {
 
 impl<T> Drop for DeviceBuffer<T> {
     fn drop(&mut self) {
-        let freed = despite_old_errors(self.home.context(), || self.uses.drain(|event| self.home.wait(event)))
-            .map_err(|error| failed("cuStreamWaitEvent", error))
-            .and_then(|()| self.visits.order_before(&self.home, &**self.pool.provider()))
-            // SAFETY: the block is this buffer's, and the home stream now comes after every use of it.
-            .and_then(|()| unsafe { self.pool.free_async(self.ptr.cast(), bound(&self.home)?) });
+        // SAFETY: the block is this buffer's, and the home stream now comes after every use of it.
+        let freed =
+            self.gather_uses().and_then(|()| unsafe { self.pool.free_async(self.ptr.cast(), bound(&self.home)?) });
         if let Err(error) = freed {
             log::error!("a device buffer could not be freed: {error}");
         }

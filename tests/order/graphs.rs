@@ -178,7 +178,7 @@ impl Program<'_> {
         let (graph, recording) = &family.graphs[chosen];
         world.follow(stream, family.last_replay.iter().chain(&recording.left));
         for node in &recording.nodes {
-            if world.sim().physical(node.block, node.size).as_ref() != Some(&node.ranges) {
+            if world.physical(node.block, node.size).as_ref() != Some(&node.ranges) {
                 world.breach(format!("{:p} was unmapped while its graph lives", node.block));
             }
             (is_first && node.is_new).then(|| world.sim().reuse(node.block, node.size, Some(stream)));

@@ -2,10 +2,12 @@
 //!
 //! No physical byte, under any address, may reach a new owner or be unmapped before the work that its contract names.
 //! The programs mix both contracts, two clients, two contexts, streams that the pool never sees, trims, scopes, and
-//! captures that are announced, bare, aborted and overlapping. They know nothing of how a pool works.
+//! captures that are announced, bare, aborted and overlapping; some also resize blocks, sleep and overflow.
+//! They know nothing of how a pool works.
 #![allow(clippy::undocumented_unsafe_blocks, reason = "each program owns the blocks and streams that it passes")]
 
 mod graphs;
+mod moves;
 mod program;
 mod world;
 #[allow(dead_code, reason = "the suite uses the rest")]
@@ -23,8 +25,15 @@ const STEPS: u64 = 8000;
 /// Threads, and each one's streams.
 const SHAPES: [(u64, usize); 4] = [(1, 1), (1, 4), (4, 3), (2, 40)];
 
-const STREAM_ORDERED: Mix =
-    Mix { owned: 0, captures: false, bare_captures: false, trims: true, owners_wait: false, clears_unasked: false };
+const STREAM_ORDERED: Mix = Mix {
+    owned: 0,
+    captures: false,
+    bare_captures: false,
+    trims: true,
+    moves: false,
+    owners_wait: false,
+    clears_unasked: false,
+};
 const ANNOUNCED: Mix = Mix { owned: 4, captures: true, ..STREAM_ORDERED };
 const EVERYTHING: Mix = Mix { bare_captures: true, ..ANNOUNCED };
 const OWNER_STREAM: Mix = Mix { owned: 8, ..ANNOUNCED };
@@ -61,15 +70,15 @@ fn faults(world: &World) -> Vec<String> {
 
 /// Plays each mix in each shape, for `UMPOOL_TEST_SEEDS` seeds.
 fn holds_for(params: PoolParams) -> Counts {
-    holds_behind(params, |device| device)
+    holds_behind(params, |device| device, false)
 }
 
-fn holds_behind(params: PoolParams, wrap: fn(Arc<dyn Provider>) -> Arc<dyn Provider>) -> Counts {
+fn holds_behind(params: PoolParams, wrap: fn(Arc<dyn Provider>) -> Arc<dyn Provider>, moves: bool) -> Counts {
     let (seeds, mut counts) =
         (std::env::var("UMPOOL_TEST_SEEDS").map_or(1, |seeds| seeds.parse().unwrap()), Counts::default());
     for seed in 0..seeds {
         for (number, (mix, shape)) in MIXES.into_iter().flat_map(|mix| SHAPES.map(|shape| (mix, shape))).enumerate() {
-            let world = play(&params, wrap, mix, shape, seed * 100 + number as u64);
+            let world = play(&params, wrap, Mix { moves, ..mix }, shape, seed * 100 + number as u64);
             let figure = |name| world.pool.stats().get(name).unwrap_or(0);
             counts += Counts {
                 stitched_blocks: figure("stitched_blocks"),
@@ -131,8 +140,16 @@ fn order_holds_across_domains() {
         wrapped::hooked(device, |call, _| _ = (call == "map").then(|| std::thread::sleep(Duration::from_micros(200))))
     };
     for limit in [Limit::None, Limit::Bytes(1000 * MIB)] {
-        assert!(holds_behind(stream_pool().limit(limit), pause).runs_with_domains > 2);
+        assert!(holds_behind(stream_pool().limit(limit), pause, false).runs_with_domains > 2);
     }
+}
+
+#[test]
+fn order_holds_while_memory_moves() {
+    let counts = holds_behind(stream_pool(), |device| device, true);
+    assert!(counts.sleeps > 50 && counts.remaps > 100);
+    let counts = holds_behind(stream_pool().limit(Limit::Bytes(300 * MIB)).overflow(1 << 30), |device| device, true);
+    assert!(counts.sleeps > 50 && counts.remaps > 10 && counts.overflows > 10 && counts.moved_back > 10);
 }
 
 #[test]

@@ -34,6 +34,8 @@ pub struct Held {
     pub start: Option<Use>,
     /// Work on it that the pool has not been told of, and that its free must answer for.
     pub uses: Vec<Use>,
+    /// Work on it that the pool has been told of.
+    pub recorded: Vec<Use>,
     /// The scope whose graphs use it.
     pub scope: Option<ScopeId>,
     /// Whether it was allocated in a capture that is still under way.
@@ -113,8 +115,11 @@ impl<'a> Program<'a> {
             (Some(stream), Some(client)) => unsafe { pool.alloc_owned(size, 0, stream, client) },
         })?;
         let (ranges, left) = self.world.enter(block, size, scope, owner);
-        let (uses, is_in_capture) = (vec![], scope.is_some());
-        Some((Held { block, size, ranges, owner, stream: lane, start: None, uses, scope, is_in_capture }, left))
+        let (uses, recorded, is_in_capture) = (vec![], vec![], scope.is_some());
+        Some((
+            Held { block, size, ranges, owner, stream: lane, start: None, uses, recorded, scope, is_in_capture },
+            left,
+        ))
     }
 
     fn alloc(&mut self) {
@@ -139,6 +144,7 @@ impl<'a> Program<'a> {
         held.uses.retain(|used| !self.world.is_done(used));
         if !self.lanes[lane].is_hidden && self.rng.u8(..4) == 0 {
             unsafe { self.world.pool.record_use(held.block, stream) }.unwrap();
+            held.recorded.extend(self.world.mix.moves.then_some(used));
         } else {
             held.uses.push(used);
         }
@@ -184,7 +190,23 @@ impl<'a> Program<'a> {
         self.world.books().trims.1 += 1;
     }
 
+    fn step_alone(&mut self) {
+        let _floor = self.world.floor.write().unwrap();
+        self.world.books().trims.0 += 1;
+        self.world.note_pages();
+        if self.rng.bool() {
+            self.sleep()
+        } else {
+            self.move_back()
+        }
+        self.world.books().trims.1 += 1;
+    }
+
     fn step(&mut self) {
+        if self.world.mix.moves && self.rng.u8(..100) == 0 {
+            return self.step_alone();
+        }
+        let _floor = self.world.floor.read().unwrap();
         let eager: Vec<_> = (0..self.held.len()).filter(|&index| !self.held[index].is_in_capture).collect();
         let mix = self.world.mix;
         match (self.rng.u32(..1000), self.rng.choice(eager)) {
@@ -196,6 +218,7 @@ impl<'a> Program<'a> {
                 self.world.sim().finish(self.on(lane))
             }
             (50..250, _) if mix.captures => self.graph_step(),
+            (250..330, Some(index)) if mix.moves => self.resize(index),
             (_, None) => self.alloc(),
             _ if self.rng.usize(..60) >= self.held.len() => self.alloc(),
             (..600, Some(index)) => self.work(index),
@@ -205,6 +228,7 @@ impl<'a> Program<'a> {
 
     pub fn run(mut self, steps: u64) {
         (0..steps).for_each(|_| self.step());
+        let _floor = self.world.floor.read().unwrap();
         self.end_graphs();
         (0..self.held.len()).for_each(|_| self.free(0));
         for lane in (0..self.lanes.len()).filter(|&lane| self.lanes[lane].is_attached) {

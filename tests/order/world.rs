@@ -1,8 +1,9 @@
 //! What the threads of one run share, and the checks that each new block must pass.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, RwLock};
 use umpool::sim::{Sim, Work};
 use umpool::{Client, Event, Pool, Provider, Stream, Streams};
 
@@ -31,6 +32,8 @@ pub struct Mix {
     /// Whether some captures are not announced.
     pub bare_captures: bool,
     pub trims: bool,
+    /// Whether programs resize blocks, sleep, and move overflowed blocks back.
+    pub moves: bool,
     /// Whether a new owner may get memory behind a wait on the device, and not only once its work is done.
     pub owners_wait: bool,
     /// Whether the pool may wait for the whole device outside a trim, which spoils a bare capture.
@@ -45,6 +48,10 @@ pub struct Books {
     left: Vec<(Owner, Ranges, Use)>,
     /// The bytes that the graphs of a scope use, and that nobody outside it may have.
     graphed: Vec<(ScopeId, Ranges)>,
+    /// The pages from before the last sleep or move, by their addresses.
+    pages: BTreeMap<usize, Range<u64>>,
+    /// By the start of a page that has replaced others: its end, and the start of the first of those.
+    firsts: BTreeMap<u64, (u64, u64)>,
     pub breaches: Vec<String>,
     pub last_id: u64,
     /// Trims that have begun, and that have ended.
@@ -62,6 +69,10 @@ pub struct Counts {
     pub stitched_blocks: u64,
     pub runs_with_groups: u64,
     pub runs_with_domains: u64,
+    pub remaps: u64,
+    pub sleeps: u64,
+    pub overflows: u64,
+    pub moved_back: u64,
 }
 
 impl std::ops::AddAssign for Counts {
@@ -73,6 +84,10 @@ impl std::ops::AddAssign for Counts {
         self.stitched_blocks += other.stitched_blocks;
         self.runs_with_groups += other.runs_with_groups;
         self.runs_with_domains += other.runs_with_domains;
+        self.remaps += other.remaps;
+        self.sleeps += other.sleeps;
+        self.overflows += other.overflows;
+        self.moved_back += other.moved_back;
     }
 }
 
@@ -81,7 +96,16 @@ pub struct World {
     pub device: Arc<dyn Provider>,
     pub mix: Mix,
     pub clients: [Client; 2],
+    /// Read for each step, and written by a thread that must be the only one at work.
+    pub floor: RwLock<()>,
     books: Mutex<Books>,
+}
+
+impl Books {
+    fn first_of(&self, bytes: Range<u64>) -> Range<u64> {
+        let page = self.firsts.range(..=bytes.start).next_back().filter(|(_, (end, _))| bytes.start < *end);
+        page.map_or(bytes.clone(), |(start, (_, first))| first + (bytes.start - start)..first + (bytes.end - start))
+    }
 }
 
 fn overlap(a: &Ranges, b: &Ranges) -> bool {
@@ -90,7 +114,14 @@ fn overlap(a: &Ranges, b: &Ranges) -> bool {
 
 impl World {
     pub fn new(pool: Arc<dyn Pool>, device: Arc<dyn Provider>, mix: Mix) -> Self {
-        Self { pool, device, mix, clients: [Client::new(), Client::new()], books: Mutex::default() }
+        Self {
+            pool,
+            device,
+            mix,
+            clients: [Client::new(), Client::new()],
+            floor: RwLock::default(),
+            books: Mutex::default(),
+        }
     }
 
     pub fn sim(&self) -> &Sim {
@@ -119,6 +150,43 @@ impl World {
         self.sim().is_ordered(used.work, None)
     }
 
+    /// The bytes behind some addresses. A page that has replaced another counts as that one.
+    pub fn physical(&self, block: NonNull<u8>, size: usize) -> Option<Ranges> {
+        let (ranges, books) = (self.sim().physical(block, size)?, self.books());
+        Some(ranges.into_iter().map(|range| books.first_of(range)).collect())
+    }
+
+    /// Call this before pages are replaced, and `follow_pages` after.
+    pub fn note_pages(&self) {
+        let pages = self.sim().mappings();
+        self.books().pages = pages;
+    }
+
+    /// Addresses that shared a page must still do so, and no others.
+    pub fn follow_pages(&self) {
+        let (now, books) = (self.sim().mappings(), &mut *self.books());
+        let mut successors = BTreeMap::new();
+        for (address, new) in now {
+            let first = books.first_of(books.pages[&address].clone());
+            if *successors.entry(first.start).or_insert(new.start) != new.start
+                || *books.firsts.entry(new.start).or_insert((new.end, first.start)) != (new.end, first.start)
+            {
+                books.breaches.push(format!("{address:#x} has another's page"));
+            }
+        }
+    }
+
+    /// The bytes of live blocks and of graphs.
+    pub fn precious(&self) -> Ranges {
+        let books = self.books();
+        books
+            .live
+            .iter()
+            .flat_map(|live| live.1.clone())
+            .chain(books.graphed.iter().flat_map(|used| used.1.clone()))
+            .collect()
+    }
+
     /// Enters a new block. It must overlap no live one, nor the memory of another scope's graphs.
     ///
     /// Gives its physical bytes, and the pending work that the same owner left on them, which is its own to wait for.
@@ -129,7 +197,7 @@ impl World {
         scope: Option<ScopeId>,
         owner: Option<Owner>,
     ) -> (Ranges, Vec<Use>) {
-        let (ranges, mut books) = (self.sim().physical(block, size).unwrap_or_default(), self.books());
+        let (ranges, mut books) = (self.physical(block, size).unwrap_or_default(), self.books());
         if books.live.iter().any(|(_, other)| overlap(other, &ranges)) {
             books.breaches.push(format!("{block:p} overlaps a live block"));
         }

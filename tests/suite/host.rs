@@ -83,9 +83,11 @@ fn with_idle_threads(count: usize, job: impl Fn(usize) + Sync) -> usize {
         for number in 0..count {
             let (barrier, turn, job) = (&barrier, &turn, &job);
             let life = move || {
-                (barrier.wait(), barrier.wait());
+                barrier.wait();
+                barrier.wait();
                 turn.lock().map(|_turn| job(number)).unwrap();
-                (barrier.wait(), barrier.wait());
+                barrier.wait();
+                barrier.wait();
             };
             std::thread::Builder::new().stack_size(256 * KIB).spawn_scoped(scope, life).unwrap();
         }

@@ -5,6 +5,7 @@
 #![allow(clippy::undocumented_unsafe_blocks, reason = "each test owns the blocks and streams that it passes")]
 
 mod bounds;
+mod budgets;
 mod buffers;
 mod capture;
 mod checkers;
@@ -17,12 +18,14 @@ mod domains;
 mod faults;
 #[cfg(feature = "cuda")]
 mod gpu;
+mod growth;
 mod host;
 mod inside;
 mod ipc;
 mod jemalloc;
 #[cfg(feature = "opencl")]
 mod opencl;
+mod overflow;
 mod overlap;
 mod owners;
 mod process;
@@ -30,6 +33,7 @@ mod providers;
 mod proxy;
 mod recording;
 mod regions;
+mod sleep;
 mod snapshots;
 mod stitching;
 mod streams;

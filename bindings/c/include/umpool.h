@@ -31,7 +31,8 @@ typedef enum umpool_error_kind {
   UMPOOL_NATIVE = 7,      /* a driver or system call failed */
   UMPOOL_FORKED = 8,
   UMPOOL_CORRUPTION = 9,
-  UMPOOL_INTERNAL = 10
+  UMPOOL_INTERNAL = 10,
+  UMPOOL_ASLEEP = 11
 } umpool_error_kind;
 
 const char *umpool_version(void);
@@ -67,19 +68,28 @@ int umpool_device_pool(uint32_t device, umpool_pool **out);
  * A NULL path means the file that UMPOOL_CONFIG names, or else a stream pool on CUDA device memory.
  * A NULL name means the file's only pool, or else "main". Without this call, both are NULL. */
 int umpool_configure_devices(const char *path, const char *name);
+/* A further pool for that device, which can sleep by itself. It counts against the limit and budget of the device's pool.
+ * It has the settings of the config's pool of this name if there is one, and otherwise those of the device's pool. */
+int umpool_region_pool(uint32_t device, const char *name, umpool_pool **out);
 
 /* ---- Blocks ---- */
 
 /* align is a power of two, or 0 for the provider's default. Size 0 gives a distinct block. */
 void *umpool_alloc(umpool_pool *, size_t size, size_t align);
 void *umpool_alloc_zeroed(umpool_pool *, size_t count, size_t size, size_t align);
-/* A NULL block allocates. After a failure the old block is still live. */
+/* A NULL block allocates. After a failure the old block is still live. No device work on it may be pending.
+ * A stream pool with pages does not copy a large block, though its address may change. */
 void *umpool_realloc(umpool_pool *, void *block, size_t size, size_t align);
 /* No device work on the block may be pending. A NULL block is ignored. */
 int umpool_free(umpool_pool *, void *block);
 /* Frees a block of any open pool. It is slower, as it asks each pool. */
 int umpool_free_any(void *block);
 int umpool_usable_size(umpool_pool *, void *block, size_t *out);
+
+/* A block with addresses for max_size bytes and memory for size, which is resized without ever moving. It needs a stream
+ * pool with pages, and takes any free. At a resize, work may be pending on the bytes that it keeps, and on no others. */
+void *umpool_alloc_reserved(umpool_pool *, size_t size, size_t max_size);
+int umpool_resize_reserved(umpool_pool *, void *block, size_t size);
 
 typedef struct umpool_pointer_properties {
   void *base;
@@ -119,6 +129,8 @@ int umpool_ipc_close(void *block);
  * In a pool with contract = "owner_stream", these two calls stand for the next two, with one client. */
 void *umpool_alloc_async(umpool_pool *, size_t size, size_t align, void *stream);
 int umpool_free_async(umpool_pool *, void *block, void *stream);
+/* umpool_realloc on the terms of both. */
+void *umpool_realloc_async(umpool_pool *, void *block, size_t size, size_t align, void *stream);
 
 /* Owner-stream, as in PyTorch and CuPy: a client and a stream together own a block, and may get it again at once.
  * At the free, work may be pending on any stream. You order the owner's stream after it before that stream next
@@ -155,11 +167,25 @@ void umpool_scope_destroy(umpool_scope *);
 int umpool_begin_capture(umpool_pool *, void *stream, umpool_scope *);
 int umpool_end_capture(umpool_pool *, void *stream);
 
+/* ---- Sleeping: for a stream pool with pages ---- */
+
+/* Waits for all work, and then held_bytes falls to 0. Every live block keeps its address, and graphs stay valid.
+ * Until a wake has succeeded, nothing may touch the pool's memory; frees work, and allocations give UMPOOL_ASLEEP.
+ * It refuses during a capture and while a block is exported. A capture that was not announced is spoilt. */
+int umpool_sleep(umpool_pool *, int keep_contents);
+/* It waits as a trim does, for blocks that were freed meanwhile. After a failure the pool still sleeps,
+ * and nothing is lost. */
+int umpool_wake(umpool_pool *);
+
 /* ---- Limits and statistics ---- */
 
 /* Gives cached memory back until at most keep_bytes are held. It waits for device work on freed blocks: after an
- * owner-stream free, for that of every stream. That spoils a capture which is under way and was not announced. */
+ * owner-stream free, for that of every stream. That spoils a capture which is under way and was not announced.
+ * A trim to 0 also frees the host memory that is kept for the next sleep, and ends with umpool_move_back. */
 int umpool_trim(umpool_pool *, size_t keep_bytes);
+/* If live blocks have overflowed to host pages, waits for all work, and moves to the device as much as has room there.
+ * Their addresses stay. No other thread may use those blocks, or queue work on them, meanwhile. */
+int umpool_move_back(umpool_pool *);
 /* SIZE_MAX means no limit. */
 int umpool_set_limit(umpool_pool *, size_t limit_bytes);
 /* The handler runs, with no lock held, before an out-of-memory error. It may free blocks: the request is tried again.
@@ -170,8 +196,9 @@ int umpool_on_out_of_memory(umpool_pool *, void (*handler)(size_t requested_byte
  * out_of_memory_errors, limit_bytes (UINT64_MAX for none), and the figures of the pool's kind. */
 int umpool_stat(umpool_pool *, const char *name, uint64_t *out);
 int umpool_reset_peaks(umpool_pool *);
-/* Every pool's statistics. A NULL set means the devices' pools, named device0, device1 and so on, and
- * the Python package's pool named pinned. The text is valid until the calling thread's next call of either function. */
+/* Every pool's statistics. A NULL set means the devices' pools, named device0, device1 and so on, their regions,
+ * such as device0/weights, and the Python package's pool named pinned.
+ * The text is valid until the calling thread's next call of either function. */
 const char *umpool_stats_json(umpool_set *);
 const char *umpool_stats_prometheus(umpool_set *);
 

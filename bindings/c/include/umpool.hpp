@@ -135,6 +135,8 @@ class pool {
   void record_use(void *block, void *stream) const { detail::check(umpool_record_use(handle, block, stream)); }
 
   void trim(std::size_t keep_bytes = 0) const { detail::check(umpool_trim(handle, keep_bytes)); }
+  void sleep(bool keep_contents = true) const { detail::check(umpool_sleep(handle, keep_contents)); }
+  void wake() const { detail::check(umpool_wake(handle)); }
   void set_limit(std::size_t bytes) const { detail::check(umpool_set_limit(handle, bytes)); }
   std::uint64_t stat(const char *name) const {
     std::uint64_t value;

@@ -16,11 +16,13 @@ struct Devices {
     recipe: Option<(Config, String)>,
     /// These are never closed: frameworks free blocks until the very end of the process.
     pools: BTreeMap<u32, &'static Handle>,
+    regions: BTreeMap<(u32, String), &'static Handle>,
     pinned: Option<&'static Handle>,
 }
 
 fn devices() -> MutexGuard<'static, Devices> {
-    static DEVICES: Mutex<Devices> = Mutex::new(Devices { recipe: None, pools: BTreeMap::new(), pinned: None });
+    static DEVICES: Mutex<Devices> =
+        Mutex::new(Devices { recipe: None, pools: BTreeMap::new(), regions: BTreeMap::new(), pinned: None });
     DEVICES.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -41,7 +43,7 @@ fn recipe(path: Option<String>, name: Option<String>) -> Result<(Config, String)
 
 pub fn handles<'a>() -> Vec<&'a Handle> {
     let devices = devices();
-    devices.pools.values().copied().chain(devices.pinned).collect()
+    devices.pools.values().chain(devices.regions.values()).copied().chain(devices.pinned).collect()
 }
 
 pub fn open_pools() -> PoolSet {
@@ -70,15 +72,45 @@ pub unsafe extern "C" fn umpool_configure_devices(path: *const c_char, name: *co
     })
 }
 
+impl Devices {
+    fn chosen(&self) -> Result<(Config, String)> {
+        self.recipe.clone().map_or_else(|| recipe(None, None), Ok)
+    }
+
+    fn pool(&mut self, device: u32) -> Result<&'static Handle> {
+        if !self.pools.contains_key(&device) {
+            let (config, name) = self.chosen()?;
+            self.pools.insert(device, open(config.clone(), &name, device, &format!("device{device}"))?);
+            self.recipe = Some((config, name));
+        }
+        Ok(self.pools[&device])
+    }
+
+    fn region(&mut self, device: u32, name: &str) -> Result<&'static Handle> {
+        let (main, key) = (self.pool(device)?, (device, name.to_string()));
+        if !self.regions.contains_key(&key) {
+            let (config, main_name) = self.chosen()?;
+            let pool = config.open_region(name, (&main_name, &*main.pool))?;
+            self.regions
+                .insert(key.clone(), Box::leak(Box::new(Handle::new(&format!("device{device}/{name}"), &pool))));
+        }
+        Ok(self.regions[&key])
+    }
+}
+
 #[unsafe(no_mangle)]
 pub extern "C" fn umpool_device_pool(device: u32, out: Out<'_, *const Handle>) -> c_int {
     status(|| {
-        let (out, mut devices) = (required(out)?.write(std::ptr::null()), devices());
-        if !devices.pools.contains_key(&device) {
-            let (config, name) = devices.recipe.clone().map_or_else(|| recipe(None, None), Ok)?;
-            devices.pools.insert(device, open(config, &name, device, &format!("device{device}"))?);
-        }
-        *out = devices.pools[&device];
-        Ok(())
+        let out = required(out)?.write(std::ptr::null());
+        devices().pool(device).map(|handle| *out = handle)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn umpool_region_pool(device: u32, name: *const c_char, out: Out<'_, *const Handle>) -> c_int {
+    status(|| {
+        // SAFETY: the caller passes a C string.
+        let (out, name) = (required(out)?.write(std::ptr::null()), unsafe { string(name) }?.to_string_lossy());
+        devices().region(device, &name).map(|handle| *out = handle)
     })
 }

@@ -32,7 +32,8 @@ fn code(kind: ErrorKind) -> c_int {
         Forked,
         Corruption,
     ];
-    in_order.iter().position(|&known| known == kind).map_or(INTERNAL, |index| index as c_int + 1)
+    let later = if kind == Asleep { INTERNAL + 1 } else { INTERNAL };
+    in_order.iter().position(|&known| known == kind).map_or(later, |index| index as c_int + 1)
 }
 
 /// Runs `work`, and gives its value or the kind of its failure. No panic gets past.

@@ -6,6 +6,7 @@ mod cupy;
 mod devices;
 mod errors;
 mod lookup;
+mod moving;
 mod private;
 mod sets;
 mod sharing;

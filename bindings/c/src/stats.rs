@@ -9,8 +9,12 @@ use std::ffi::{CString, c_char, c_int, c_void};
 use std::sync::Arc;
 
 #[unsafe(no_mangle)]
-pub extern "C" fn umpool_trim(handle: Option<&Handle>, keep_bytes: usize) -> c_int {
-    status_in(handle, || required(handle)?.pool.trim(keep_bytes))
+pub unsafe extern "C" fn umpool_trim(handle: Option<&Handle>, keep_bytes: usize) -> c_int {
+    status_in(handle, || {
+        let pool = &required(handle)?.pool;
+        // SAFETY: the caller's promise.
+        pool.trim(keep_bytes).and_then(|()| if keep_bytes == 0 { unsafe { pool.move_back() } } else { Ok(()) })
+    })
 }
 
 #[unsafe(no_mangle)]

@@ -136,6 +136,29 @@ static void test_closing_under_a_search(void) {
   }
 }
 
+static void test_moving(void) {
+  umpool_set *set;
+  umpool_pool *pool, *region, *again;
+  assert(umpool_open("providers.ram.kind = 'os'\npools.main = { kind = 'stream', limit = '64MiB', overflow = '1GiB' }", &set) == 0);
+  assert(umpool_get(set, "main", &pool) == 0);
+  char *cache = umpool_alloc_reserved(pool, 1, (size_t)1 << 36), *block = umpool_realloc_async(pool, NULL, 20 << 20, 0, NULL);
+  assert(umpool_resize_reserved(pool, cache, 4 << 20) == 0 && umpool_resize_reserved(pool, block, 1) == UMPOOL_INVALID_ARGUMENT);
+  block[0] = 1, cache[3 << 20] = 2;
+  assert((block = umpool_realloc_async(pool, block, 50 << 20, 0, NULL)));
+  assert(umpool_sleep(pool, 1) == 0 && figure(pool, "held_bytes") == 0);
+  assert(!umpool_alloc(pool, 1, 0) && umpool_last_error_kind() == UMPOOL_ASLEEP);
+  assert(umpool_wake(pool) == 0 && block[0] == 1 && cache[3 << 20] == 2);
+  char *extra = umpool_alloc(pool, 32 << 20, 0);
+  extra[0] = 3;
+  assert(umpool_move_back(pool) == 0 && figure(pool, "overflow_bytes") == 32 << 20);
+  assert(umpool_free(pool, block) == 0 && umpool_trim(pool, 0) == 0 && figure(pool, "overflow_bytes") == 0 && extra[0] == 3);
+  assert(umpool_free(pool, extra) == 0 && umpool_free(pool, cache) == 0);
+  assert(umpool_sleep(host, 1) == UMPOOL_UNSUPPORTED && umpool_wake(NULL) == UMPOOL_INVALID_ARGUMENT);
+  assert(umpool_region_pool(0, NULL, &region) == UMPOOL_INVALID_ARGUMENT && !region);
+  assert(umpool_region_pool(0, "weights", &region) == umpool_region_pool(0, "weights", &again) && region == again);
+  umpool_close(set);
+}
+
 int main(void) {
   umpool_set *set;
   test_opening();
@@ -146,6 +169,7 @@ int main(void) {
   test_owners();
   test_limits();
   test_sharing();
+  test_moving();
   test_closing_under_a_search();
   assert(strstr(umpool_stats_json(set), "\"out_of_memory_errors\":1"));
   assert(strstr(umpool_stats_prometheus(set), "umpool_live_bytes{pool=\"device\""));

@@ -54,7 +54,8 @@ impl Settings {
 
     fn read() -> Result<Self> {
         let config = variable("UMPOOL_CONFIG").map(Config::from_path).transpose()?;
-        let recipes = |memory| config.iter().flat_map(move |config| config.recipes(ProviderKind::Cuda, memory));
+        let all = config.map(|config| config.recipes(ProviderKind::Cuda)).unwrap_or_default();
+        let recipes = |memory| all.iter().filter(move |recipe| recipe.provider.memory_kind() == memory).cloned();
         let whole = |memory| Recipe {
             name: String::new(),
             provider: ProviderParams::new(ProviderKind::Cuda).memory(memory),

@@ -1,3 +1,4 @@
+import ctypes
 import gc
 
 import pytest
@@ -20,6 +21,22 @@ def test_a_pool_allocates_counts_and_trims():
     assert pool.stats()["held_bytes"] == 0 < pool.stats()["peak_held_bytes"]
     pool.reset_peaks()
     assert pool.stats()["peak_held_bytes"] == 0
+
+
+def test_blocks_grow_and_sleep():
+    pool = umpool.open("providers.ram.kind = 'os'\npools.main.kind = 'stream'")["main"]
+    block, neighbour, cache = pool.alloc(20 * MIB), pool.alloc(2 * MIB), pool.alloc_reserved(0, 1 << 36)
+    pool.resize_reserved(cache, 4 * MIB)
+    for address, text in (block, b"moved"), (cache + 3 * MIB, b"stays"):
+        ctypes.memmove(address, text, 5)
+    block = pool.realloc(pool.realloc(block, 40 * MIB), 80 * MIB, stream=0)
+    pool.sleep()
+    pool.free(neighbour)
+    with pytest.raises(umpool.Error, match="asleep"):
+        pool.alloc(1)
+    assert pool.stats()["held_bytes"] == 0
+    pool.wake()
+    assert (ctypes.string_at(block, 5), ctypes.string_at(cache + 3 * MIB, 5)) == (b"moved", b"stays")
 
 
 def test_a_pool_outlives_its_set():

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from . import _library
 from ._library import Error, OutOfMemoryError
-from ._pools import Pool, PoolSet, configure_devices, device_pool, open, open_file, prometheus, stats
+from ._pools import Pool, PoolSet, configure_devices, device_pool, open, open_file, prometheus, region_pool, stats
 
 if TYPE_CHECKING:
     from . import cupy as cupy
@@ -22,6 +22,7 @@ __all__ = [
     "open",
     "open_file",
     "prometheus",
+    "region_pool",
     "stats",
 ]
 __version__: str = _library.c.umpool_version().decode()

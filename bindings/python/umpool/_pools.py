@@ -55,12 +55,34 @@ class Pool:
         arguments = self._handle, unsigned(address)
         check(c.umpool_free(*arguments) if stream is None else c.umpool_free_async(*arguments, stream))
 
+    def realloc(self, address: int, size: int, align: int = 0, *, stream: int | None = None) -> int:
+        """Resizes a block, and gives its address. A `stream` pool with pages does not copy a large one."""
+        arguments = self._handle, unsigned(address), unsigned(size), unsigned(align)
+        moved = c.umpool_realloc(*arguments) if stream is None else c.umpool_realloc_async(*arguments, stream)
+        return int(moved or fail())
+
+    def alloc_reserved(self, size: int, max_size: int) -> int:
+        """The address of a new block that can be resized up to `max_size` without moving."""
+        return int(c.umpool_alloc_reserved(self._handle, unsigned(size), unsigned(max_size)) or fail())
+
+    def resize_reserved(self, address: int, size: int) -> None:
+        """Resizes such a block. Device work may be pending on the bytes that it keeps, and on no others."""
+        check(c.umpool_resize_reserved(self._handle, unsigned(address), unsigned(size)))
+
+    def sleep(self, keep_contents: bool = True) -> None:
+        """Waits for all work and releases all memory, keeping every address. Nothing may touch it until `wake`."""
+        check(c.umpool_sleep(self._handle, bool(keep_contents)))
+
+    def wake(self) -> None:
+        """Ends a sleep. After a failure the pool still sleeps, and nothing is lost."""
+        check(c.umpool_wake(self._handle))
+
     def stats(self) -> dict[str, Any]:
         """`live_bytes`, `held_bytes`, `peak_held_bytes` and the other statistics."""
         return self._owner.stats()[self._name]
 
     def trim(self, keep_bytes: int = 0) -> None:
-        """Gives cached memory back until at most `keep_bytes` are held."""
+        """Gives cached memory back until at most `keep_bytes` are held. At 0, overflowed blocks move back too."""
         check(c.umpool_trim(self._handle, unsigned(keep_bytes)))
 
     def set_limit(self, limit_bytes: int | None) -> None:
@@ -137,6 +159,18 @@ def device_pool(device: int = 0) -> Pool:
     return Pool(_DEVICES, f"device{device}", handle)
 
 
+def region_pool(name: str, device: int = 0) -> Pool:
+    """A further pool for a device, which can sleep by itself. It counts against the limit of `device_pool`."""
+    check(c.umpool_region_pool(unsigned(device, 32), string(name), byref(handle := c_void_p())))
+    return Pool(_DEVICES, f"device{device}/{name}", handle)
+
+
+def open_region_pools(name: str) -> list[Pool]:
+    """On each device where it has been used."""
+    places = (known.partition("/") for known in stats())
+    return [region_pool(name, int(device.removeprefix("device"))) for device, _, region in places if region == name]
+
+
 def cuda_pool(device: int) -> Pool:
     """`device_pool`, if kernels can use its memory."""
     pool = device_pool(device)
@@ -152,7 +186,7 @@ def pinned_pool(device: int) -> Pool:
 
 
 def stats() -> dict[str, dict[str, Any]]:
-    """The statistics of the frameworks' pools that are open: "device0", "device1" and so on, and "pinned"."""
+    """The statistics of the frameworks' pools that are open: "device0", "device0/weights" and so on, and "pinned"."""
     return _DEVICES.stats()
 
 

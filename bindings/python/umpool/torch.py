@@ -5,17 +5,18 @@ import functools
 import importlib
 import os
 import sys
+import threading
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from . import _alloc_conf
-from ._library import Error
-from ._pools import configure_devices
+from ._library import Error, string
+from ._pools import configure_devices, open_region_pools
 from ._subclass import PyTorch
 
-__all__ = ["install"]
+__all__ = ["Region", "install", "region"]
 
 
 @functools.cache
@@ -93,3 +94,52 @@ def install(config: str | os.PathLike[str] | None = None, pool: str | None = Non
         _install_around(lambda: importlib.import_module("torch"))
     # Only `python -m umpool run` puts child processes on umpool.
     _wrap_handles(sys.modules["torch"].UntypedStorage)
+
+
+class _Entered(threading.local):
+    def __init__(self) -> None:
+        self.outer_regions: list[int] = []
+
+
+class Region:
+    """A named pool on each device, which sleeps by itself. Get it from `region`."""
+
+    _entered = _Entered()
+
+    def __init__(self, name: str, number: int) -> None:
+        self.name, self._number = name, number
+
+    def __enter__(self) -> "Region":
+        self._entered.outer_regions.append(_subclass().umpool_torch_enter(self._number))
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        _subclass().umpool_torch_enter(self._entered.outer_regions.pop())
+
+    def sleep(self, keep_contents: bool = True) -> None:
+        """Waits for all work and releases the region's memory. Its tensors and graphs keep their addresses, and must
+        not be used until `wake`. After a failure it is awake."""
+        try:
+            for pool in open_region_pools(self.name):
+                pool.sleep(keep_contents)
+        except Error:
+            self.wake()
+            raise
+
+    def wake(self) -> None:
+        """Ends a sleep. After a failure nothing is lost, and it can be called again."""
+        for pool in open_region_pools(self.name):
+            pool.wake()
+
+
+def region(name: str) -> Region:
+    """`with region("weights"):` puts the tensors that this thread makes, and the graphs that it captures, there."""
+    import torch
+
+    if not name:
+        raise ValueError("a region needs a name")
+    if torch.cuda.get_allocator_backend() != "umpool":
+        raise Error("regions need PyTorch on umpool: call umpool.torch.install(), or use `python -m umpool run`")
+    if not (number := _subclass().umpool_torch_region(string(name))):
+        raise Error("a process can have at most 255 regions")
+    return Region(name, number)

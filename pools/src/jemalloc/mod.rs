@@ -173,7 +173,8 @@ impl Jemalloc {
     #[cold]
     fn grow(&self, Order { size, align, .. }: Order) -> Result<bool> {
         let (source, held) = (&self.source, self.source.held());
-        let is_small = held < SMALL_POOL && source.is_elastic();
+        // Each arena has slabs that are barely touched, and a huge page would make those resident whole.
+        let is_small = held < SMALL_POOL * self.arenas_in_use().len().min(4) && source.is_elastic();
         let step = if is_small { HUGE_PAGE - GRANULE } else { (held / 4 + 1).next_multiple_of(HUGE_PAGE) }
             .min(self.chunk_size);
         // Under a limit, a remainder that cannot be given back by itself would keep an equal block out.
@@ -397,6 +398,13 @@ impl Strategy for Jemalloc {
         let now_ms = sys::coarse_millis();
         self.arenas_in_use().iter().for_each(|arena| self.shed(arena, u64::MAX, now_ms));
         self.heap.lock().release(&self.source, keep)
+    }
+
+    fn give_way(&self, keep: usize) -> Result<()> {
+        self.release(keep)?;
+        // Purged holes are of use to a pool that lacks memory, and not to one that lacks room in a budget.
+        let excess = self.source.limit().map_or(0, |_| self.source.held().saturating_sub(keep));
+        self.heap.lock().return_holes(&self.source, excess).map(drop)
     }
 
     fn usage(&self) -> Usage {

@@ -66,7 +66,7 @@ impl Strategy for Proxy {
     }
 
     fn alloc(&self, request: Request) -> Result<usize> {
-        let Request { size, align } = request;
+        let Request { size, align, .. } = request;
         let chunk = if size > self.cache {
             self.source.take(size, align)?
         } else {

@@ -119,6 +119,21 @@ impl Recorded {
         let still_live = |_: &Error| drop(self.pool.usable_size(ptr).map(|size| self.allocated(Ok(ptr), size, stream)));
         free().inspect_err(still_live)
     }
+
+    fn resizing(
+        &self,
+        ptr: NonNull<u8>,
+        size: usize,
+        stream: Stream,
+        resize: impl FnOnce() -> Result<NonNull<u8>>,
+    ) -> Result<NonNull<u8>> {
+        let mut resized = Ok(ptr);
+        let _ = self.freeing(ptr, Some(stream), || {
+            resized = resize();
+            resized.clone().map(drop)
+        });
+        self.allocated(resized, size, stream)
+    }
 }
 
 // SAFETY: every block is the inner pool's.
@@ -169,13 +184,23 @@ unsafe impl Pool for Recorded {
     }
 
     unsafe fn realloc(&self, ptr: NonNull<u8>, size: usize, align: usize) -> Result<NonNull<u8>> {
-        let mut resized = Ok(ptr);
-        let _ = self.freeing(ptr, Some(Stream::DEFAULT), || {
-            // SAFETY: the caller's promise is the same.
-            resized = unsafe { self.pool.realloc(ptr, size, align) };
-            resized.clone().map(drop)
-        });
-        self.allocated(resized, size, Stream::DEFAULT)
+        // SAFETY: the caller's promise is the same.
+        self.resizing(ptr, size, Stream::DEFAULT, || unsafe { self.pool.realloc(ptr, size, align) })
+    }
+
+    unsafe fn realloc_async(&self, ptr: NonNull<u8>, size: usize, align: usize, stream: Stream) -> Result<NonNull<u8>> {
+        // SAFETY: the caller's promise is the same.
+        self.resizing(ptr, size, stream, || unsafe { self.pool.realloc_async(ptr, size, align, stream) })
+    }
+
+    fn alloc_reserved(&self, size: usize, max_size: usize) -> Result<NonNull<u8>> {
+        self.allocated(self.pool.alloc_reserved(size, max_size), size, Stream::DEFAULT)
+    }
+
+    unsafe fn resize_reserved(&self, ptr: NonNull<u8>, size: usize) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        self.resizing(ptr, size, Stream::DEFAULT, || unsafe { self.pool.resize_reserved(ptr, size) }.map(|()| ptr))
+            .map(drop)
     }
 
     fn block_at(&self, address: usize) -> Option<Block> {

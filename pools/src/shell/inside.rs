@@ -2,7 +2,7 @@
 
 use super::Shell;
 use crate::Block;
-use crate::budget::Budget;
+use crate::budget::Allowance;
 use crate::inside::{Account, Holding, Inside, Stranded};
 use crate::strategy::Strategy;
 use std::{ptr::NonNull, sync::Arc};
@@ -13,8 +13,12 @@ impl<S: Strategy> Inside for Shell<S> {
         self.strategy.source().account()
     }
 
-    fn budget(&self) -> Arc<Budget> {
-        self.strategy.source().budget().clone()
+    fn allowance(&self) -> Arc<Allowance> {
+        self.strategy.source().allowance().clone()
+    }
+
+    fn require_awake(&self) -> Result<()> {
+        self.strategy.source().require_awake()
     }
 
     fn covers(&self, address: usize) -> bool {

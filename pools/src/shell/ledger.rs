@@ -27,6 +27,8 @@ struct Entry {
     waits: usize,
     freed: bool,
     lent: bool,
+    /// Whether `Pool::hold` has been called on it.
+    is_shared: bool,
     /// Whether its address goes to `settled`.
     is_watched: bool,
     /// What `Pool::hold` gives out, until the free.
@@ -142,7 +144,13 @@ impl Ledger {
 
     pub(super) fn token(&mut self, strategy: &impl Strategy, address: usize) -> Result<Keep> {
         self.enter(strategy, address)?;
+        self.entry(address).is_shared = true;
         Ok(self.entry(address).token.get_or_insert_with(|| Arc::new(())).clone())
+    }
+
+    /// A block that another process or pool may be using.
+    pub(super) fn shared_block(&self) -> Option<usize> {
+        self.entries.iter().find(|(_, entry)| entry.is_shared || entry.lent).map(|(&address, _)| address)
     }
 
     fn add_hold(&mut self, address: usize, token: Option<&Keep>, unrecorded: Option<Stream>) {

@@ -7,6 +7,7 @@ mod owned;
 mod parked;
 mod pressure;
 mod resize;
+mod sleep;
 mod streams;
 
 use crate::inside::Inside;
@@ -19,9 +20,9 @@ use ledger::Ledger;
 use std::mem::ManuallyDrop;
 use std::num::NonZeroUsize;
 use std::ptr::NonNull;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex};
 use umpool_providers::{Bytes, Error, ErrorKind, Keep, Provider, Result, Stream};
 
 /// A strategy, made into a pool.
@@ -32,6 +33,9 @@ pub struct Shell<S: Strategy> {
     has_marks: AtomicBool,
     contract: Contract,
     failures: AtomicU64,
+    has_overflowed: AtomicBool,
+    /// Held to sleep, wake or move pages. It comes before the ledger.
+    moving: Mutex<()>,
     /// Locked before any lock of the strategy.
     ledger: ManuallyDrop<Lock<Ledger>>,
     handlers: Lock<Option<Arc<[OutOfMemoryHandler]>>>,
@@ -49,6 +53,8 @@ impl<S: Strategy> Shell<S> {
             strategy: ManuallyDrop::new(strategy),
             has_marks: AtomicBool::new(false),
             failures: AtomicU64::new(0),
+            has_overflowed: AtomicBool::new(false),
+            moving: Mutex::new(()),
             ledger: ManuallyDrop::new(Lock::new(Ledger::default())),
             handlers: Lock::new(None),
         }
@@ -105,6 +111,7 @@ impl<S: Strategy> Shell<S> {
     #[inline]
     fn request(&self, size: usize, align: usize) -> Result<Request> {
         self.check_caller()?;
+        self.strategy.source().require_awake()?;
         Request::new(size, align, self.strategy.source())
     }
 
@@ -129,8 +136,7 @@ impl<S: Strategy> Shell<S> {
 
     #[inline(never)]
     fn alloc_slowly(&self, size: usize, align: usize) -> Result<NonNull<u8>> {
-        let request = self.request(size, align)?;
-        self.insist(size, true, || self.strategy.alloc(request))
+        self.insist(self.request(size, align)?, true, |request| self.strategy.alloc(request))
     }
 
     #[inline(never)]
@@ -187,7 +193,43 @@ unsafe impl<S: Strategy> Pool for Shell<S> {
 
     unsafe fn realloc(&self, ptr: NonNull<u8>, size: usize, align: usize) -> Result<NonNull<u8>> {
         // SAFETY: the caller's promise.
-        unsafe { self.resize(ptr, size, align) }
+        unsafe { self.resize(ptr, size, align, None) }
+    }
+
+    unsafe fn realloc_async(&self, ptr: NonNull<u8>, size: usize, align: usize, stream: Stream) -> Result<NonNull<u8>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.resize_on(ptr, size, align, stream) }
+    }
+
+    fn alloc_reserved(&self, size: usize, max_size: usize) -> Result<NonNull<u8>> {
+        let (paged, most) = (self.paged()?, self.request(max_size, 0)?.size);
+        if size > most {
+            return Err(Error::argument("the size is above the most that is to be reserved"));
+        }
+        self.insist(self.request(size, 0)?, true, |request| paged.alloc_reserved(request, most))
+    }
+
+    unsafe fn resize_reserved(&self, ptr: NonNull<u8>, size: usize) -> Result<()> {
+        let (paged, address) = (self.paged()?, self.usable_size(ptr).map(|_| ptr.addr().get())?);
+        if !paged.is_reserved(address) {
+            return Err(Error::argument("the block is not a reserved one"));
+        }
+        self.insist(self.request(size, 0)?, true, |request| paged.resize_reserved(address, request).map(|()| address))
+            .map(drop)
+    }
+
+    unsafe fn sleep(&self, keep_contents: bool) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.fall_asleep(keep_contents) }
+    }
+
+    fn wake(&self) -> Result<()> {
+        if self.strategy.source().is_asleep() { self.wake_up() } else { Ok(()) }
+    }
+
+    unsafe fn move_back(&self) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.bring_back() }
     }
 
     fn block_at(&self, address: usize) -> Option<Block> {
@@ -221,16 +263,23 @@ unsafe impl<S: Strategy> Pool for Shell<S> {
             (stats.pending_bytes, stats.largest_free_bytes) = (pending_bytes, usage.largest_free_bytes);
             self.strategy.describe(&mut stats);
         }
+        let shared =
+            Some(source.allowance().outermost()).filter(|&outermost| !std::ptr::eq(outermost, &**source.allowance()));
+        stats.details.extend(shared.map(|shared| ("budget_held_bytes", shared.spent() as u64)));
         stats
     }
 
     fn trim(&self, keep_bytes: usize) -> Result<()> {
         self.check_caller()?;
-        if self.strategy.source().held() <= keep_bytes {
-            return Ok(());
+        let source = self.strategy.source();
+        if source.held() + source.overflowed() > keep_bytes {
+            self.wait_for_work().and_then(|_| self.strategy.release(keep_bytes))?;
         }
-        self.wait_for_work()?;
-        self.strategy.release(keep_bytes)
+        let has_host_memory = keep_bytes == 0 || source.overflowed() > 0;
+        self.strategy
+            .paged()
+            .filter(|_| has_host_memory)
+            .map_or(Ok(()), |paged| paged.release_host_memory(keep_bytes == 0))
     }
 
     fn set_limit(&self, limit_bytes: Option<usize>) -> Result<()> {
@@ -315,11 +364,17 @@ unsafe impl<S: Strategy> Pool for Shell<S> {
     }
 
     fn hold(&self, ptr: NonNull<u8>) -> Result<Keep> {
-        self.with_ledger(|ledger| ledger.token(&*self.strategy, ptr.addr().get()))
+        let address = ptr.addr().get();
+        self.with_ledger(|ledger| self.check_shareable(address).and_then(|()| ledger.token(&*self.strategy, address)))
     }
 
     fn set_lent(&self, ptr: NonNull<u8>, lent: bool) -> Result<()> {
-        self.with_ledger(|ledger| ledger.set_lent(&*self.strategy, ptr.addr().get(), lent))
+        self.with_ledger(|ledger| {
+            self.strategy
+                .source()
+                .require_awake()
+                .and_then(|()| ledger.set_lent(&*self.strategy, ptr.addr().get(), lent))
+        })
     }
 
     unsafe fn disown(&self, ptr: NonNull<u8>) -> Result<()> {
@@ -364,7 +419,7 @@ impl<S: Strategy> Drop for Shell<S> {
         // The wait may end a graph's last launch, and so stamp its memory. No work can follow that any more.
         let (source, mut has_waited) = (self.strategy.source(), false);
         persist(|| self.wait_for_work().map(|is_cleared| has_waited = is_cleared));
-        if !has_waited && source.held() > 0 && !source.epochs.are_all_cleared() {
+        if !has_waited && source.held() + source.overflowed() > 0 && !source.epochs.are_all_cleared() {
             log::warn!(
                 "a {:?} keeps its memory: it cannot wait for the work on it, as in a capture",
                 self as &dyn Pool

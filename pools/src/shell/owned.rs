@@ -24,20 +24,19 @@ impl<S: Strategy> Shell<S> {
         let (handle, stream) = (stream, self.resolve(stream)?);
         let scope = if stream == handle { self.scope_of(stream, streams)? } else { None };
         match (self.strategy.ordered(), scope) {
-            (Some(ordered), scope) => {
-                self.insist(size, scope.is_none(), || ordered.alloc_on(request, stream, scope.as_ref(), Some(client)))
-            }
-            (None, Some(scope)) => self.alloc_entered(size, false, request, |ledger, address| {
+            (Some(ordered), scope) => self.insist(request, scope.is_none(), |request| {
+                ordered.alloc_on(request, stream, scope.as_ref(), Some(client))
+            }),
+            (None, Some(scope)) => self.alloc_entered(false, request, |ledger, address| {
                 ledger.hold(address, &scope.0);
                 ledger.require_clearing(address, None);
             }),
-            (None, None) => self.alloc_by_ledger(size, request, (client, stream), streams, clearing),
+            (None, None) => self.alloc_by_ledger(request, (client, stream), streams, clearing),
         }
     }
 
     fn alloc_by_ledger(
         &self,
-        size: usize,
         request: Request,
         (client, stream): (Client, Stream),
         streams: &dyn Streams,
@@ -64,7 +63,7 @@ impl<S: Strategy> Shell<S> {
         if !is_on_device && pending_bytes > MOST_PENDING_BYTES && 2 * pending_bytes > self.strategy.usage().live_bytes {
             self.clear()?;
         }
-        self.alloc_entered(size, true, request, |ledger, address| ledger.require_clearing(address, owner))
+        self.alloc_entered(true, request, |ledger, address| ledger.require_clearing(address, owner))
     }
 
     #[inline(never)]

@@ -1,14 +1,14 @@
 //! Zeroed blocks, and blocks that change their size.
 
 use super::Shell;
-use crate::Pool;
-use crate::pool::{is_aligned, keeps_its_place, move_block, with_headroom};
+use crate::pool::{is_aligned, keeps_its_place, move_block, move_block_on, with_headroom};
 use crate::source::{or_if_short, pointer};
-use crate::strategy::Strategy;
+use crate::strategy::{Request, Strategy};
+use crate::{Contract, Pool};
 use std::cell::Cell;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
-use umpool_providers::Result;
+use umpool_providers::{Result, Stream};
 
 /// A tail of this size is worth giving back, if it is a quarter of its block.
 const LEAST_TAIL: usize = 1 << 20;
@@ -20,12 +20,9 @@ impl<S: Strategy> Shell<S> {
         let is_zero = Cell::new(false);
         let block = match self.take(size, align) {
             Some(block) => block,
-            None => {
-                let request = self.request(size, align)?;
-                self.insist(size, true, || {
-                    self.strategy.alloc_noting_zeros(request).inspect(|new| is_zero.set(new.1)).map(|new| new.0)
-                })?
-            }
+            None => self.insist(self.request(size, align)?, true, |request| {
+                self.strategy.alloc_noting_zeros(request).inspect(|new| is_zero.set(new.1)).map(|new| new.0)
+            })?,
         };
         if !is_zero.get() {
             // SAFETY: the block is new, and nobody else has it.
@@ -35,35 +32,81 @@ impl<S: Strategy> Shell<S> {
     }
 
     /// # Safety
-    /// As for `Pool::realloc`.
-    pub(super) unsafe fn resize(&self, ptr: NonNull<u8>, size: usize, align: usize) -> Result<NonNull<u8>> {
-        let usable = self.usable_size(ptr)?;
+    /// As for `Pool::realloc_async`.
+    pub(super) unsafe fn resize_on(
+        &self,
+        ptr: NonNull<u8>,
+        size: usize,
+        align: usize,
+        stream: Stream,
+    ) -> Result<NonNull<u8>> {
+        let (usable, stream) = (self.usable_size(ptr)?, self.resolve(stream)?);
+        // SAFETY: the caller's promise, and the new block has at least that many bytes.
+        unsafe {
+            let Some(streams) = self.streams() else { return self.resize(ptr, size, align, None) };
+            let is_ordered = self.strategy.ordered().is_some() && self.contract == Contract::StreamOrdered;
+            if is_ordered && streams.capture(stream)?.is_none() {
+                return self.resize(ptr, size, align, Some(stream));
+            }
+            move_block_on(self, [self.alloc_async(size, align, stream)?, ptr], size.min(usable), stream)
+        }
+    }
+
+    /// # Safety
+    /// As for `Pool::realloc` or `realloc_async`. A stream is resolved and not capturing, and the strategy follows its order.
+    pub(super) unsafe fn resize(
+        &self,
+        ptr: NonNull<u8>,
+        size: usize,
+        align: usize,
+        stream: Option<Stream>,
+    ) -> Result<NonNull<u8>> {
+        let (usable, address, is_aligned) = (self.usable_size(ptr)?, ptr.addr().get(), is_aligned(ptr, align));
+        if is_aligned && self.strategy.paged().is_some_and(|paged| paged.is_reserved(address)) {
+            // SAFETY: the caller's promise, and the work on what is cut off is done.
+            return unsafe {
+                if let Some((streams, stream)) = self.streams().zip(stream).filter(|_| size < usable) {
+                    streams.record(stream)?.synchronize()?;
+                }
+                self.resize_reserved(ptr, size).map(|()| ptr)
+            };
+        }
         let has_long_tail = usable.saturating_sub(size) > LEAST_TAIL.max(usable / 4);
         if keeps_its_place(ptr, usable, size, align) && !has_long_tail {
             return Ok(ptr);
         }
-        let (address, is_aligned) = (ptr.addr().get(), is_aligned(ptr, align));
-        let without_copy = |size| {
-            let request = self.request(size, align)?;
-            let resized = is_aligned.then(|| self.strategy.resize(address, request)).transpose();
-            Ok(or_if_short(resized.map(Option::flatten), |_| Ok(None))?.map(pointer))
+        let (ordered, needs_copy) = (self.strategy.ordered().zip(stream), Cell::new(false));
+        let without_copy = |request: Request| match ordered {
+            _ if !is_aligned || request.may_overflow => Ok(None),
+            Some((ordered, stream)) => ordered.resize_on(address, request, stream),
+            None => self.strategy.resize(address, request),
+        };
+        let in_any_way = |request| match or_if_short(without_copy(request), |_| Ok(None))? {
+            Some(resized) => Ok(resized),
+            None if keeps_its_place(ptr, usable, size, align) => Ok(address),
+            None => ordered
+                .map_or_else(
+                    || self.strategy.alloc(request),
+                    |(ordered, stream)| ordered.alloc_on(request, stream, None, None),
+                )
+                .inspect(|_| needs_copy.set(true)),
         };
         // Headroom is taken only from what is at hand: it must not run handlers, or count as a failure.
         let new = with_headroom(if size > S::ROUNDS_UP_TO { usable } else { 0 }, size, |wanted| {
-            match without_copy(wanted)? {
-                Some(resized) => Ok((resized, false)),
-                None if keeps_its_place(ptr, usable, size, align) => Ok((ptr, false)),
-                None if wanted != size => {
-                    self.strategy.alloc(self.request(wanted, align)?).map(|to| (pointer(to), true))
-                }
-                None => self.alloc(size, align).map(|to| (to, true)),
+            match self.request(wanted, align)? {
+                request if wanted == size => self.insist(request, true, in_any_way),
+                request => in_any_way(request).map(pointer),
             }
         });
         // A block can always stay as large as it is.
-        match or_if_short(new, |error| if size <= usable && is_aligned { Ok((ptr, false)) } else { Err(error) })? {
-            // SAFETY: the caller's promise, and the new block has at least that many bytes.
-            (to, true) => unsafe { self.move_in_slices(to, ptr, size.min(usable)) },
-            (resized, false) => Ok(resized),
+        let to = or_if_short(new, |error| if size <= usable && is_aligned { Ok(ptr) } else { Err(error) })?;
+        // SAFETY: the caller's promise, and the new block has at least that many bytes.
+        unsafe {
+            match stream {
+                _ if !needs_copy.get() => Ok(to),
+                Some(stream) => move_block_on(self, [to, ptr], size.min(usable), stream),
+                None => self.move_in_slices(to, ptr, size.min(usable)),
+            }
         }
     }
 

@@ -50,12 +50,11 @@ impl<S: Strategy> Shell<S> {
     /// Takes a block from the strategy, and lets `note` say in the ledger what its free must wait for.
     pub(super) fn alloc_entered(
         &self,
-        size: usize,
         may_wait: bool,
         request: Request,
         note: impl FnOnce(&mut Ledger, usize),
     ) -> Result<NonNull<u8>> {
-        let block = self.insist(size, may_wait, || self.strategy.alloc(request))?;
+        let block = self.insist(request, may_wait, |request| self.strategy.alloc(request))?;
         let address = block.addr().get();
         let entered = self.with_ledger(|ledger| ledger.enter(&*self.strategy, address).map(|()| note(ledger, address)));
         entered.map(|()| block).inspect_err(|_| drop(self.strategy.free(address)))
@@ -80,15 +79,13 @@ impl<S: Strategy> Shell<S> {
         let Some(streams) = self.streams() else { return self.alloc(size, align) };
         match (self.strategy.ordered(), self.scope_of(stream, streams)?) {
             (Some(ordered), scope) => {
-                self.insist(size, scope.is_none(), || ordered.alloc_on(request, stream, scope.as_ref(), None))
+                self.insist(request, scope.is_none(), |request| ordered.alloc_on(request, stream, scope.as_ref(), None))
             }
             (None, None) if self.strategy.source().reuse_on_stream => {
                 self.retake(request, stream)?.map_or_else(|| self.alloc(size, align), Ok)
             }
             (None, None) => self.alloc(size, align),
-            (None, Some(scope)) => {
-                self.alloc_entered(size, false, request, |ledger, address| ledger.hold(address, &scope.0))
-            }
+            (None, Some(scope)) => self.alloc_entered(false, request, |ledger, address| ledger.hold(address, &scope.0)),
         }
     }
 

@@ -61,6 +61,8 @@ pub(super) struct Domains {
     count: AtomicUsize,
     /// One bit for each domain but the first that a stream has been sent to since the last join.
     occupied: AtomicU64,
+    /// One bit for each domain that no stream is sent away to.
+    closed: u64,
     joins: AtomicU32,
     /// Held to add a domain, and to tell all of them something. It is taken before any of theirs.
     roster: Lock<()>,
@@ -73,16 +75,26 @@ impl Room {
 }
 
 impl Domains {
-    pub(super) fn new(first: Domain) -> Self {
-        Self {
+    pub(super) fn new(mut first: Domain, may_overflow: bool) -> Result<Self> {
+        let mut others = [const { OnceLock::new() }; _];
+        if may_overflow {
+            others[DomainId::OVERFLOW.index()] = Box::new(Room::new(first.sibling(DomainId::OVERFLOW)?)).into();
+        }
+        Ok(Self {
             first: Room::new(first),
-            others: [const { OnceLock::new() }; _],
+            others,
             routes: [const { AtomicU8::new(0) }; _],
-            count: 1.into(),
+            count: (1 + usize::from(may_overflow)).into(),
             occupied: 0.into(),
+            closed: 1 | u64::from(may_overflow) << DomainId::OVERFLOW.index(),
             joins: 0.into(),
             roster: Lock::new(()),
-        }
+        })
+    }
+
+    /// Whether streams can live in this domain.
+    pub(super) fn is_ordinary(&self, id: DomainId) -> bool {
+        id == DomainId::FIRST || self.closed >> id.index() & 1 == 0
     }
 
     #[inline(always)]
@@ -171,12 +183,13 @@ impl Domains {
     /// Gives a stream a domain of its own or, once all are in use, the one after its own.
     pub(super) fn send_away(&self, route: Route) -> Result<()> {
         let _roster = self.roster.lock();
-        let vacant = (self.occupied.load(Relaxed) | 1).trailing_ones() as usize;
+        let vacant = (self.occupied.load(Relaxed) | self.closed).trailing_ones() as usize;
         let index = if vacant < DomainId::COUNT {
             vacant
         } else {
             (self.home(route).index() + route.0 % 61 + 1) % DomainId::COUNT
         };
+        let index = if self.is_ordinary(DomainId::at(index)) { index } else { DomainId::FIRST.index() };
         if index == self.ids().len() {
             let domain = self.first.visit().sibling(DomainId::at(index))?;
             self.others[index].get_or_init(|| Box::new(Room::new(domain)));

@@ -1,13 +1,16 @@
 //! The `stream` pool: stream-ordered good fit, with page stitching. `docs/stream-pool.md` explains it.
 //!
 //! Its three tiers are `front`, `domain` and `store`. `terms`, `policy` and `starts` lie below them, and `domains` and
-//! `errands` join them.
+//! `errands` join them. `paged` has what needs pages, with `reserved` and `saved`.
 
 mod domain;
 mod domains;
 mod errands;
 mod front;
+mod paged;
 mod policy;
+mod reserved;
+mod saved;
 mod starts;
 mod store;
 mod terms;
@@ -16,17 +19,19 @@ use crate::inside::{Holding, Stranded};
 use crate::params::Values;
 use crate::pool::not_live;
 use crate::source::Source;
-use crate::strategy::{Ordered, Request, Strategy, Usage};
+use crate::strategy::{Ordered, Paged, Request, Strategy, Usage};
 use crate::{Block, Client, PoolKind, Scope, Stats};
-use domain::{Caller, Domain, Figures, Total, Want, streams_of};
+use domain::{Caller, Domain, Figures, Total, streams_of};
 use domains::{Domains, Entered, Route};
 use errands::{Errands, Turns};
+use paged::{Locker, OnPages};
+use reserved::Reserved;
 use starts::Starts;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 use store::Store;
 use terms::{DomainId, FrontId, Outlook, Zoned};
-use umpool_providers::{MemoryKind, Pages, Result, Stream};
+use umpool_providers::{Error, MemoryKind, Pages, Result, Stream};
 
 #[doc(hidden)]
 pub struct StreamOrdered {
@@ -37,23 +42,32 @@ pub struct StreamOrdered {
     store: Store,
     total: Arc<Total>,
     turns: Turns,
+    reserved: Reserved,
+    locker: Locker,
 }
 
 impl StreamOrdered {
     pub(crate) fn new(mut source: Source, values: &Values) -> Result<Self> {
         let unit =
-            source.provider.pages().map(Pages::granularity).filter(|&unit| values.pages && unit <= source.room());
+            source.provider.pages().map(Pages::granularity).filter(|&unit| values.pages && source.could_hold(unit));
         if unit.is_some() {
             source.end_at_fork();
+        } else if source.may_overflow() {
+            return Err(Error::setting("overflow", "needs memory that has pages, and a limit of at least one"));
         }
         let (source, starts, total) = (Arc::new(source), Arc::new(Starts::new()?), Arc::<Total>::default());
         Ok(Self {
             // The host does not wait in a stream's order unasked, so the shell holds back memory that it can touch.
             is_ordered: (source.info.memory == MemoryKind::Device || source.reuse_on_stream)
                 && source.provider.streams().is_some(),
-            domains: Domains::new(Domain::new(source.clone(), starts.clone(), total.clone(), values, unit)?),
+            domains: Domains::new(
+                Domain::new(source.clone(), starts.clone(), total.clone(), values, unit)?,
+                source.may_overflow(),
+            )?,
             store: Store::new(source.clone(), starts.clone(), values, unit),
             turns: Turns::new(),
+            reserved: Reserved::new(),
+            locker: Locker::new(),
             source,
             starts,
             total,
@@ -68,7 +82,7 @@ impl StreamOrdered {
 
     #[inline(always)]
     fn take_for(&self, size: usize, align: usize, stream: Stream, client: Option<Client>) -> Option<NonZeroUsize> {
-        let route = Route::of(stream);
+        let route = (!self.source.is_asleep()).then(|| Route::of(stream))?;
         self.quickly(self.domains.home(route), Some(route))?.take_on(size, align, stream, client)
     }
 
@@ -89,7 +103,8 @@ impl StreamOrdered {
     }
 
     fn figures(&self) -> Figures {
-        let mut sum = Figures { peak_live_bytes: self.total.peak(), ..Figures::default() };
+        let (live_bytes, live_blocks) = self.reserved.count();
+        let mut sum = Figures { live_bytes, live_blocks, peak_live_bytes: self.total.peak(), ..Figures::default() };
         self.domains.ids().for_each(|id| self.domains.visit(id).count(&mut sum));
         Figures { peak_live_bytes: sum.peak_live_bytes.max(sum.live_bytes), ..sum }
     }
@@ -109,7 +124,11 @@ impl Strategy for StreamOrdered {
 
     #[inline(always)]
     fn take(&self, size: usize, align: usize) -> Option<NonZeroUsize> {
-        self.quickly(DomainId::FIRST, None)?.blocks().take(FrontId::HOST, size, align)
+        (!self.source.is_asleep()).then(|| self.quickly(DomainId::FIRST, None))??.blocks().take(
+            FrontId::HOST,
+            size,
+            align,
+        )
     }
 
     #[inline(always)]
@@ -140,29 +159,36 @@ impl Strategy for StreamOrdered {
     }
 
     fn alloc(&self, request: Request) -> Result<usize> {
-        self.errands().alloc(None, Want::new(request))
+        self.errands().alloc(None, request)
     }
 
     fn free(&self, address: usize) -> Result<()> {
-        self.domain_at(address).blocks().free(address).ok_or_else(|| not_live(address))
+        if self.domain_at(address).blocks().free(address).is_some() {
+            return Ok(());
+        }
+        let _turn = self.reserved.has(address).then(|| self.turns.unmapping()).ok_or_else(|| not_live(address))?;
+        self.reserved.free(&self.store, address)
     }
 
     fn resize(&self, address: usize, request: Request) -> Result<Option<usize>> {
-        Ok(self.domain_at(address).blocks().shrink(address, request.size)?.then_some(address))
+        self.errands().resize(self.id_at(address), address, request, None)
     }
 
     fn mark(&self, address: usize, marked: bool) -> Result<usize> {
-        self.domain_at(address).blocks().mark(address, marked).ok_or_else(|| not_live(address))
+        let size = self.domain_at(address).blocks().mark(address, marked);
+        size.or_else(|| self.reserved.mark(address, marked)).ok_or_else(|| not_live(address))
     }
 
     fn block_at(&self, address: usize) -> Option<Block> {
-        let likely = self.starts.get(address)?.domain();
-        let mut ids = [likely].into_iter().chain(self.domains.ids().filter(|&id| id != likely));
-        ids.find_map(|id| self.domains.visit(id).blocks().block_at(address))
+        self.reserved.block_at(address).or_else(|| {
+            let likely = self.starts.get(address)?.domain();
+            let mut ids = [likely].into_iter().chain(self.domains.ids().filter(|&id| id != likely));
+            ids.find_map(|id| self.domains.visit(id).blocks().block_at(address))
+        })
     }
 
     fn blocks(&self) -> Vec<Block> {
-        self.domains.ids().flat_map(|id| self.domains.visit(id).blocks().all()).collect()
+        self.domains.ids().flat_map(|id| self.domains.visit(id).blocks().all()).chain(self.reserved.blocks()).collect()
     }
 
     fn release(&self, keep: usize) -> Result<()> {
@@ -185,9 +211,13 @@ impl Strategy for StreamOrdered {
             ("stitched_blocks", figures.stitched_blocks),
             ("cross_stream_waits", figures.waits),
             ("stream_groups", 1 + figures.overlaps as u64),
-            ("domains", self.domains.ids().len() as u64),
+            ("domains", self.domains.ids().filter(|&id| self.domains.is_ordinary(id)).count() as u64),
             ("scope_free_bytes", figures.scope_free_bytes as u64),
             ("owner_free_bytes", figures.owner_free_bytes as u64),
+            ("asleep", self.source.is_asleep().into()),
+            ("sleeping_bytes", self.sleeping_bytes() as u64),
+            ("saved_bytes", self.locker.host_bytes() as u64),
+            ("overflow_bytes", self.source.overflowed() as u64),
         ]);
     }
 
@@ -218,6 +248,16 @@ impl Strategy for StreamOrdered {
     fn ordered(&self) -> Option<&dyn Ordered> {
         self.is_ordered.then_some(self)
     }
+
+    fn paged(&self) -> Option<&dyn Paged> {
+        self.has_pages().then_some(self)
+    }
+}
+
+impl OnPages for StreamOrdered {
+    fn parts(&self) -> (Errands<'_>, &Reserved, &Locker) {
+        (self.errands(), &self.reserved, &self.locker)
+    }
 }
 
 impl Ordered for StreamOrdered {
@@ -228,7 +268,7 @@ impl Ordered for StreamOrdered {
         scope: Option<&Scope>,
         client: Option<Client>,
     ) -> Result<usize> {
-        self.errands().alloc(Some(Caller { stream, client, scope }), Want::new(request))
+        self.errands().alloc(Some(Caller { stream, client, scope }), request)
     }
 
     fn is_owned(&self, address: usize) -> bool {
@@ -237,6 +277,10 @@ impl Ordered for StreamOrdered {
 
     fn is_elder(&self, address: usize, scope: &Scope, stream: Stream) -> bool {
         self.domain_at(address).is_elder(address, scope, stream)
+    }
+
+    fn resize_on(&self, address: usize, request: Request, stream: Stream) -> Result<Option<usize>> {
+        self.errands().resize(self.id_at(address), address, request, Some(stream))
     }
 
     fn has_pages(&self) -> bool {

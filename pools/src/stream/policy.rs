@@ -80,6 +80,25 @@ pub(super) fn pages_for(Growth { bytes, block, .. }: Growth, usual: usize, unit:
     (0..count).map(|index| (units + index) / count * unit).collect()
 }
 
+/// Pages for reserved blocks and for overflow. There are two sizes, so that a spare host page suits later requests.
+pub(super) fn plain_pages(bytes: usize, unit: usize) -> Vec<usize> {
+    let large = (32 * MIB).next_multiple_of(unit);
+    [vec![large; bytes / large], vec![unit; (bytes % large).div_ceil(unit)]].concat()
+}
+
+/// What a pool that may overflow leaves free on a real device.
+pub(super) const DRIVERS_MARGIN: usize = 256 * MIB;
+
+/// Whether mapping `kept` bytes of a block again beats copying all of it. A view costs as much as a copy of many MiB.
+pub(super) fn is_remap_worthwhile(kept: usize, size: usize) -> bool {
+    kept >= 16 * MIB && kept >= size / 2
+}
+
+/// Whether a block should grow where it is by new pages, though a view over free ones would need only `for_a_view` of those.
+pub(super) fn prefers_extension(in_place: usize, for_a_view: usize) -> bool {
+    in_place <= for_a_view + for_a_view / 4 + LEAST_PAGE
+}
+
 /// Notices a program that trims on every step, and so takes back at once what it has just given up.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Churn {

@@ -25,6 +25,8 @@ ids! {
 impl DomainId {
     /// Where every stream starts, and where the host and all scopes stay.
     pub(super) const FIRST: Self = Self(0);
+    /// In a pool that may overflow, the only one with host pages. No stream is sent there, so no cached call reuses those.
+    pub(super) const OVERFLOW: Self = Self(1);
     pub(super) const COUNT: usize = 64;
 }
 

@@ -32,8 +32,10 @@ impl Gate {
     pub(crate) fn enter_quickly(&self) -> Option<Inside<'_>> {
         self.busy.store(true, Relaxed);
         light_fence();
+        #[cold]
+        fn rarely() {}
         let inside = Inside(self);
-        (self.state.load(Acquire) == OPEN).then_some(inside)
+        (self.state.load(Acquire) == OPEN).then_some(inside).or_else(|| (rarely(), None).1)
     }
 
     /// Enters unless the gate is closed.

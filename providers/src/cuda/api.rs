@@ -18,7 +18,7 @@ pub(super) const CAPTURE_IMPLICIT: i32 = 906;
 pub(super) const CONTEXT_IS_DESTROYED: [i32; 2] = [201, 709];
 pub(super) const STREAM_NON_BLOCKING: u32 = 1;
 
-/// `CUmemLocation` for a device.
+/// `CUmemLocation`.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub(super) struct MemLocation {
@@ -29,6 +29,10 @@ pub(super) struct MemLocation {
 impl MemLocation {
     pub(super) fn device(id: i32) -> Self {
         Self { kind: 1, id }
+    }
+
+    pub(super) fn host(numa_node: i32) -> Self {
+        Self { kind: 3, id: numa_node }
     }
 }
 
@@ -123,6 +127,8 @@ entry_points! {
     cuMemFree "_v2" (Handle);
     cuMemHostAlloc(*mut Handle, usize, u32);
     cuMemFreeHost(Handle);
+    cuMemHostRegister "_v2" (Handle, usize, u32);
+    cuMemHostUnregister(Handle);
     cuMemsetD8Async(Handle, u8, usize, Handle);
     cuMemcpyAsync(Handle, Handle, usize, Handle);
     cuMemPrefetchAsync(Handle, usize, i32, Handle);
@@ -214,12 +220,15 @@ impl Api {
         Error::native(kind, call, code, name.unwrap_or("CUDA_ERROR_UNKNOWN"))
     }
 
-    /// A `CU_DEVICE_ATTRIBUTE_*` flag.
-    pub(super) fn has(&self, device: i32, attribute: u32) -> Result<bool> {
+    /// A `CU_DEVICE_ATTRIBUTE_*`.
+    pub(super) fn attribute(&self, device: i32, attribute: u32) -> Result<i32> {
         let mut value = 0;
         // SAFETY: `value` is writable.
-        unsafe { cu!(self, cuDeviceGetAttribute(&mut value, attribute, device)) }?;
-        Ok(value != 0)
+        unsafe { cu!(self, cuDeviceGetAttribute(&mut value, attribute, device)) }.map(|()| value)
+    }
+
+    pub(super) fn has(&self, device: i32, attribute: u32) -> Result<bool> {
+        self.attribute(device, attribute).map(|value| value != 0)
     }
 
     pub(super) fn device_count(&self) -> Result<i32> {

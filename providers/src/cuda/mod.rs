@@ -11,16 +11,21 @@ mod owned;
 mod pages;
 mod peers;
 pub(crate) mod sharing;
+mod staging;
 mod streams;
 
 use crate::{Access, Advice, Device, Error, Location, MemoryKind, OwnedStream, Pages, Provider, ProviderInfo};
-use crate::{ProviderKind, ProviderParams, Result, Stream, Streams, sys};
+use crate::{Direction, ProviderKind, ProviderParams, Result, Stream, Streams, Transfer, lock, sys};
 use api::{Api, Handle, created, cu};
 use context::Context;
 pub use context::current_cuda_context;
 use peers::Peers;
 use std::sync::atomic::AtomicU64;
-use std::{ffi::CStr, ptr::NonNull, sync::Arc};
+use std::{
+    ffi::CStr,
+    ptr::NonNull,
+    sync::{Arc, Mutex},
+};
 
 const ATTRIBUTE_MANAGED: u32 = 83;
 const ATTRIBUTE_CONCURRENT_MANAGED: u32 = 89;
@@ -54,6 +59,7 @@ pub(crate) struct Cuda {
     met: [AtomicU64; 64],
     /// Carries fills and copies, so that they wait for no other work.
     transfers: owned::CudaStream,
+    lanes: Mutex<Vec<staging::Lane>>,
     context: Arc<Context>,
 }
 
@@ -83,12 +89,13 @@ impl Cuda {
             peers,
             met: [const { AtomicU64::new(u64::MAX) }; _],
             transfers: owned::CudaStream::new(&context)?,
+            lanes: Mutex::default(),
             context,
         })
     }
 
     /// Queues one transfer and waits for it.
-    fn transfer(&self, queue: impl FnOnce(&Api, Handle) -> Result<()>) -> Result<()> {
+    fn run(&self, queue: impl FnOnce(&Api, Handle) -> Result<()>) -> Result<()> {
         let (_entered, stream) = (self.context.enter()?, self.transfers.stream().as_raw());
         queue(self.context.api, stream)?;
         // SAFETY: the stream is this provider's own.
@@ -151,7 +158,7 @@ unsafe impl Provider for Cuda {
                 ptr.write_bytes(byte, len);
                 return Ok(());
             }
-            self.transfer(|api, stream| cu!(api, cuMemsetD8Async(ptr.as_ptr().cast(), byte, len, stream)))
+            self.run(|api, stream| cu!(api, cuMemsetD8Async(ptr.as_ptr().cast(), byte, len, stream)))
         }
     }
 
@@ -162,9 +169,20 @@ unsafe impl Provider for Cuda {
             return Ok(());
         }
         // SAFETY: the caller vouches for both sides; with unified addresses the driver tells host from device.
-        self.transfer(|api, stream| unsafe {
+        self.run(|api, stream| unsafe {
             cu!(api, cuMemcpyAsync(to.as_ptr().cast(), from.as_ptr().cast(), len, stream))
         })
+    }
+
+    unsafe fn copy_on(&self, to: NonNull<u8>, from: NonNull<u8>, len: usize, stream: Stream) -> Result<()> {
+        let (stream, _entered) = self.context.enter_for(stream)?;
+        // SAFETY: the caller vouches for both ranges and the stream.
+        unsafe { cu!(self.context.api, cuMemcpyAsync(to.as_ptr().cast(), from.as_ptr().cast(), len, stream)) }
+    }
+
+    unsafe fn transfer(&self, pieces: &[Transfer], direction: Direction) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { staging::transfer(&self.context, &mut lock(&self.lanes), pieces, direction) }
     }
 
     unsafe fn prefetch(&self, ptr: NonNull<u8>, len: usize, to: Location, stream: Stream) -> Result<()> {

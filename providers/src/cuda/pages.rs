@@ -10,6 +10,7 @@ use std::sync::Arc;
 const ATTRIBUTE_VIRTUAL_MEMORY: u32 = 102;
 const ATTRIBUTE_FILE_DESCRIPTORS: u32 = 103;
 const ATTRIBUTE_RDMA_ON_PAGES: u32 = 110;
+const ATTRIBUTE_HOST_NUMA_NODE: u32 = 134;
 
 pub(super) struct DevicePages {
     context: Arc<Context>,
@@ -43,6 +44,13 @@ impl DevicePages {
             granularity: granularity.max(64 << 10),
         }))
     }
+
+    fn create_with(&self, size: usize, properties: &AllocationProp) -> Result<Page> {
+        let (mut handle, _entered) = (0, self.context.enter()?);
+        // SAFETY: both pointers are valid.
+        unsafe { cu!(self.context.api, cuMemCreate(&mut handle, size, properties, 0)) }?;
+        if handle == 0 { Err(Error::null("cuMemCreate")) } else { Ok(Page { handle, size }) }
+    }
 }
 
 // SAFETY: the driver keeps pages and reservations distinct, and `map` undoes itself when it fails.
@@ -70,10 +78,14 @@ unsafe impl Pages for DevicePages {
     }
 
     fn create(&self, size: usize) -> Result<Page> {
-        let (mut handle, _entered) = (0, self.context.enter()?);
-        // SAFETY: both pointers are valid.
-        unsafe { cu!(self.context.api, cuMemCreate(&mut handle, size, &self.properties, 0)) }?;
-        if handle == 0 { Err(Error::null("cuMemCreate")) } else { Ok(Page { handle, size }) }
+        self.create_with(size, &self.properties)
+    }
+
+    fn create_on_host(&self, size: usize) -> Result<Page> {
+        let node = self.context.api.attribute(self.context.device, ATTRIBUTE_HOST_NUMA_NODE);
+        // It is -1 on a machine without NUMA.
+        let location = MemLocation::host(node.map_err(|error| error.context("host pages need CUDA 12.2"))?.max(0));
+        self.create_with(size, &AllocationProp { handle_types: 0, location, rdma: 0, ..self.properties })
     }
 
     unsafe fn destroy(&self, page: Page) -> Result<()> {

@@ -39,6 +39,17 @@ unsafe impl Pages for Os {
         self.with_file(|file| file.create(size))
     }
 
+    fn create_on_host(&self, size: usize) -> Result<Page> {
+        self.create(size)
+    }
+
+    /// The resident size counts a page at each address where it has been touched.
+    unsafe fn rest(&self, at: NonNull<u8>, len: usize) {
+        let head = at.addr().get().wrapping_neg() % HUGE_PAGE;
+        // SAFETY: these whole pages lie in the caller's range. They are shared mappings, whose contents are the file's.
+        let _ = unsafe { sys::purge(at.add(head.min(len)), len.saturating_sub(head) / HUGE_PAGE * HUGE_PAGE, false) };
+    }
+
     unsafe fn destroy(&self, page: Page) -> Result<()> {
         self.with_file(|file| file.destroy(page))
     }

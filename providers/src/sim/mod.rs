@@ -11,8 +11,8 @@ mod timeline;
 
 use crate::gate::CaptureGate;
 use crate::params::Values;
-use crate::{Access, Error, ErrorKind, MemoryKind, Pages, Provider, ProviderInfo, Result, Streams, lock, sys};
-use std::collections::{BTreeMap, HashMap};
+use crate::{Access, Error, ErrorKind, MemoryKind, Pages, Provider, ProviderInfo, Result, Stream, Streams, lock, sys};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::{any::Any, ops::Range, ptr::NonNull};
 pub use timeline::{Graph, Work};
@@ -42,6 +42,8 @@ pub struct Sim {
 pub struct Usage {
     /// Bytes in chunks and pages.
     pub used_bytes: usize,
+    /// Bytes in host pages.
+    pub host_bytes: usize,
     /// Bytes of reserved addresses.
     pub reserved_bytes: usize,
     /// Events that have not been dropped.
@@ -73,7 +75,10 @@ struct State {
     reservations: HashMap<usize, usize>,
     /// Live pages: physical start to number of mappings.
     pages: HashMap<u64, usize>,
+    host_pages: HashSet<u64>,
     physical_end: u64,
+    /// To, from and length, while someone is listening.
+    copies: Option<Vec<[usize; 3]>>,
     timeline: timeline::Timeline,
 }
 
@@ -117,8 +122,24 @@ impl State {
             return Err(full(call));
         }
         self.usage.used_bytes += size;
+        Ok(self.new_physical(size))
+    }
+
+    fn new_physical(&mut self, size: usize) -> Range<u64> {
         self.physical_end += size as u64;
-        Ok(self.physical_end - size as u64..self.physical_end)
+        self.physical_end - size as u64..self.physical_end
+    }
+
+    /// Notes a copy. A side that lies in a reservation must be mapped.
+    fn copy(&mut self, sides: [usize; 2], len: usize) -> Result<()> {
+        for at in sides {
+            let is_reserved = self.reservations.iter().any(|(&start, size)| (start..start + size).contains(&at));
+            if is_reserved && self.physical(at, len).is_none() {
+                return Err(self.violation(format!("{len} bytes at {at:#x} are copied, and are not all mapped")));
+            }
+        }
+        self.copies.iter_mut().for_each(|copies| copies.push([sides[0], sides[1], len]));
+        Ok(())
     }
 }
 
@@ -187,6 +208,20 @@ impl Sim {
         pieces
     }
 
+    /// The address and physical bytes of every chunk and mapped page.
+    #[doc(hidden)]
+    pub fn mappings(&self) -> BTreeMap<usize, Range<u64>> {
+        lock(&self.state).mappings.clone()
+    }
+
+    /// Runs `work`, and gives the destination, source and length of each copy that was made meanwhile.
+    #[doc(hidden)]
+    pub fn copies_during(&self, work: impl FnOnce()) -> Vec<[usize; 3]> {
+        lock(&self.state).copies = Some(Vec::new());
+        work();
+        lock(&self.state).copies.take().unwrap_or_default()
+    }
+
     fn enter(&self, call: &'static str) -> Result<MutexGuard<'_, State>> {
         let mut state = lock(&self.state);
         state.enter(call)?;
@@ -227,8 +262,18 @@ unsafe impl Provider for Sim {
         self.enter("simFill").map(drop)
     }
 
-    unsafe fn copy(&self, _to: NonNull<u8>, _from: NonNull<u8>, _len: usize) -> Result<()> {
-        self.enter("simCopy").map(drop)
+    unsafe fn copy(&self, to: NonNull<u8>, from: NonNull<u8>, len: usize) -> Result<()> {
+        self.enter("simCopy")?.copy([to, from].map(|side| side.addr().get()), len)
+    }
+
+    unsafe fn copy_on(&self, to: NonNull<u8>, from: NonNull<u8>, len: usize, stream: Stream) -> Result<()> {
+        // SAFETY: the caller's promise, and nothing is touched.
+        unsafe { self.copy(to, from, len) }?;
+        for side in [to, from] {
+            self.reuse(side, len, Some(stream));
+            self.launch(stream, side, len);
+        }
+        Ok(())
     }
 
     fn pages(&self) -> Option<&dyn Pages> {

@@ -40,13 +40,23 @@ unsafe impl Pages for Sim {
         Ok(Page { handle, size })
     }
 
+    fn create_on_host(&self, size: usize) -> Result<Page> {
+        let mut state = self.enter("simCreateOnHost")?;
+        let handle = state.new_physical(size).start;
+        state.pages.insert(handle, 0);
+        state.host_pages.insert(handle);
+        state.usage.host_bytes += size;
+        Ok(Page { handle, size })
+    }
+
     unsafe fn destroy(&self, page: Page) -> Result<()> {
         let mut state = self.enter("simDestroy")?;
         if state.pages.get(&page.handle) != Some(&0) {
             return Err(state.violation(format!("{page:?} is destroyed twice or while mapped")));
         }
         state.pages.remove(&page.handle);
-        state.usage.used_bytes -= page.size;
+        let is_on_host = state.host_pages.remove(&page.handle);
+        *if is_on_host { &mut state.usage.host_bytes } else { &mut state.usage.used_bytes } -= page.size;
         Ok(())
     }
 

@@ -65,9 +65,8 @@ fn absolute(path: &Path) -> Result<PathBuf> {
 
 fn check(path: &Path, has_malloc: bool) -> Result<()> {
     let config = Config::from_path(path)?;
-    let has_cuda = [MemoryKind::Device, MemoryKind::Host]
-        .iter()
-        .any(|&memory| !config.recipes(ProviderKind::Cuda, memory).is_empty());
+    let has_cuda =
+        config.recipes(ProviderKind::Cuda).iter().any(|recipe| recipe.provider.memory_kind() != MemoryKind::Managed);
     let heap = has_malloc.then(|| config.heap_recipe()).transpose().map_err(|error| error.context(path.display()))?;
     if !has_cuda && heap.flatten().is_none() {
         let advice = if has_malloc { "nor on private OS memory" } else { "and one on OS memory needs --malloc" };

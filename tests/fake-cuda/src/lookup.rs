@@ -17,7 +17,7 @@ fn find(name: &CStr, version: i32, flags: u64) -> Option<usize> {
     // SAFETY: the names are C strings. Asking by version finds the C library's own `dlsym`, whatever is preloaded.
     unsafe {
         let dlsym = std::mem::transmute::<*mut c_void, Dlsym>(libc::dlvsym(
-            libc::RTLD_NEXT,
+            libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_LAZY),
             c"dlsym".as_ptr(),
             oldest.as_ptr(),
         ));

@@ -5,6 +5,7 @@ use crate::*;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 const GRANULARITY: usize = 2 << 20;
+const LOCATION_DEVICE: u32 = 1;
 const MAX_PEERS: usize = 8;
 /// Far from any address that the process really has.
 const FIRST_ADDRESS: usize = 0x1000_0000_0000;
@@ -12,7 +13,8 @@ const FIRST_ADDRESS: usize = 0x1000_0000_0000;
 /// The start of `CUmemAllocationProp`.
 #[repr(C)]
 struct Properties {
-    _kinds: [u32; 3],
+    _kinds: [u32; 2],
+    location_kind: u32,
     device: i32,
 }
 
@@ -38,8 +40,8 @@ struct Piece {
 #[derive(Default)]
 pub struct Memory {
     pieces: BTreeMap<usize, Piece>,
-    /// Each one's device and size.
-    pages: HashMap<Handle, (i32, usize)>,
+    /// Each one's device, size, and the bytes of it that are the device's.
+    pages: HashMap<Handle, (i32, usize, usize)>,
     reservations: BTreeMap<usize, usize>,
     used: HashMap<i32, usize>,
     /// The peers that have ever had access to each device.
@@ -184,6 +186,14 @@ calls! {
         driver.alloc(out, size, false)
     }
 
+    fn cuMemHostRegister_v2(driver) {
+        driver.unless_strict()
+    }
+
+    fn cuMemHostUnregister(driver) {
+        driver.unless_strict()
+    }
+
     fn cuMemGetAddressRange_v2(driver, base: Out<'_, usize>, size: Out<'_, usize>, address: usize) {
         let start = driver.memory.under(address, 1).or(Err(NOT_FOUND))?[0];
         put(base, start).and(put(size, driver.memory.pieces[&start].size))
@@ -218,20 +228,24 @@ calls! {
     }
 
     fn cuMemCreate(driver, out: Out<'_, Handle>, size: usize, properties: Option<&Properties>) {
-        let device = properties.filter(|_| size > 0 && size.is_multiple_of(GRANULARITY)).ok_or(INVALID_VALUE)?.device;
-        driver.contexts.check_device(device).and_then(|()| driver.memory.charge(device, size))?;
+        let properties = properties.filter(|_| size > 0 && size.is_multiple_of(GRANULARITY)).ok_or(INVALID_VALUE)?;
+        let (device, charged) = match properties.location_kind {
+            LOCATION_DEVICE => (properties.device, size),
+            _ => (driver.contexts.device_of(driver.contexts.current()?)?, 0),
+        };
+        driver.contexts.check_device(device).and_then(|()| driver.memory.charge(device, charged))?;
         let page = driver.new_handle();
-        driver.memory.pages.insert(page, (device, size));
+        driver.memory.pages.insert(page, (device, size, charged));
         put(out, page)
     }
 
     fn cuMemRelease(driver, page: Handle) {
-        driver.memory.pages.remove(&page).map(|(device, size)| driver.memory.credit(device, size)).ok_or(INVALID_VALUE)
+        driver.memory.pages.remove(&page).map(|(device, _, charged)| driver.memory.credit(device, charged)).ok_or(INVALID_VALUE)
     }
 
     fn cuMemMap(driver, address: usize, size: usize, offset: usize, page: Handle) {
         let memory = &mut driver.memory;
-        let &(device, _) = memory.pages.get(&page).filter(|page| (offset, size) == (0, page.1)).ok_or(INVALID_VALUE)?;
+        let &(device, ..) = memory.pages.get(&page).filter(|page| (offset, size) == (0, page.1)).ok_or(INVALID_VALUE)?;
         let is_reserved = memory.reservations.range(..=address).next_back().is_some_and(|(at, len)| address + size <= at + len);
         let is_vacant = memory.pieces.range(..address + size).next_back().is_none_or(|(at, piece)| at + piece.size <= address);
         (is_reserved && is_vacant).then_some(()).ok_or(INVALID_VALUE)?;

@@ -4,6 +4,7 @@ mod capture;
 mod contexts;
 mod interop;
 mod memory;
+mod moving;
 mod order;
 mod owners;
 

@@ -50,6 +50,9 @@ unsafe impl Provider for Wrapped {
     unsafe fn free(&self, ptr: NonNull<u8>, size: usize) -> Result<()> {
         self.after("free", None, unsafe { self.inner.free(ptr, size) })
     }
+    unsafe fn copy(&self, to: NonNull<u8>, from: NonNull<u8>, len: usize) -> Result<()> {
+        unsafe { self.inner.copy(to, from, len) }
+    }
     fn pages(&self) -> Option<&dyn Pages> {
         self.inner.pages().map(|_| self as _)
     }

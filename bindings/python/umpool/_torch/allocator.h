@@ -41,9 +41,9 @@ class Allocator final : public Receiver {
 
   static c10::DataPtr owning(void *block, DeviceIndex index) { return {block, block, release, {c10::DeviceType::CUDA, index}}; }
 
-  void *take(size_t size, DeviceIndex index, cudaStream_t stream) {
+  void *take(size_t size, DeviceIndex index, cudaStream_t stream, const void *caller = nullptr) {
     TORCH_CHECK_WITH(OutOfMemoryError, size < size_t(1) << 60, "CUDA out of memory. Tried to allocate more than 1EB memory.");
-    return size ? device(index).allocate(size, stream) : nullptr;
+    return size ? device(index).allocate(size, stream, caller) : nullptr;
   }
 
   void set_recording(const Recording &recording, bool clears) {
@@ -97,7 +97,7 @@ class Allocator final : public Receiver {
     if (!is_caching.load(std::memory_order_relaxed)) return native.allocate(size);
     // Asking CUDA for the current device takes as long as all the rest.
     CUDAStream stream = c10::cuda::getCurrentCUDAStream(devices.size() == 1 ? 0 : -1);
-    return owning(take(size, stream.device_index(), stream), stream.device_index());
+    return owning(take(size, stream.device_index(), stream, __builtin_return_address(0)), stream.device_index());
   }
   c10::DeleterFnPtr raw_deleter() const override { return is_caching ? release : native.raw_deleter(); }
 
@@ -140,7 +140,7 @@ class Allocator final : public Receiver {
     auto request = requests.find(block);
     if (!request) return native.shareIpcHandle(block);
     umpool_ipc_handle handle;
-    check(umpool_ipc_export(device(request->device).pool(), block, &handle));
+    check(umpool_ipc_export(device(request->device).pool(request->region), block, &handle));
     return {0, std::string(std::begin(handle.bytes), std::end(handle.bytes))};
   }
 
@@ -161,6 +161,7 @@ class Allocator final : public Receiver {
 
   void beginAllocateToPool(DeviceIndex index, Id id, Filter filter) override { device(index).begin_route(id, std::move(filter)); }
   void endAllocateToPool(DeviceIndex index, Id id) override { device(index).end_route(id); }
+  void releasePool(DeviceIndex index, Id id) override { device(index).release_pool(id); }
 
   caching::CheckpointDelta setCheckpointPoolState(DeviceIndex index, State state) override {
     auto delta = native.setCheckpointPoolState(index, std::move(state));

@@ -1,4 +1,4 @@
-// What PyTorch can learn of one device's pool: its blocks, segments and history.
+// What PyTorch can learn of one device's pools: their blocks, segments and history.
 //
 // Most blocks pass through with no lock. It is taken while anyone reads the history, and for blocks with notes.
 // The pool is never asked for memory under it, because its out-of-memory handlers free tensors.
@@ -27,6 +27,7 @@ class Books {
   };
 
   const DeviceIndex device;
+  const Pools &pools;
   Statistics &statistics;
   std::atomic<bool> has_leaving{false};
   // The pool's account when `segments` was last updated.
@@ -41,8 +42,8 @@ class Books {
 
   static Span span_of(const void *block, size_t size) { return {reinterpret_cast<uintptr_t>(block), size}; }
 
-  static std::vector<Span> pieces_of(umpool_pool *pool, void *block, Request request) {
-    return class_of(request.size) == LARGE ? list<Span>(umpool_private_pieces, pool, block) : std::vector<Span>();
+  std::vector<Span> pieces_of(void *block, Request request) {
+    return class_of(request.size) == LARGE ? list<Span>(umpool_private_pieces, pools[request.region], block) : std::vector<Span>();
   }
 
   // Records that bytes have moved to other addresses.
@@ -57,9 +58,9 @@ class Books {
     record_move({span_of(block, rounded(left.request.size))}, left.pieces, left.context);
   }
 
-  void collect_locked(umpool_pool *pool) {
+  void collect_locked() {
     if (leaving.empty()) return;
-    for (void *block : list<void *>(umpool_private_settled, pool))
+    for (void *block : pools.gather<void *>(umpool_private_settled))
       if (auto left = leaving.extract(block)) {
         statistics.note_completion(left.mapped().request.size);
         record_completion(block, left.mapped());
@@ -67,38 +68,38 @@ class Books {
     has_leaving = !leaving.empty();
   }
 
-  C10_NOINLINE bool add_slowly(umpool_pool *pool, void *block, Request request, const Context &context) {
+  C10_NOINLINE bool add_slowly(void *block, Request request, const Context &context) {
     Lock lock(mutex);
     request.has_notes = bool(context);
     if (!requests.insert(block, request)) return false;
     if (context) notes[block].context = context;
-    collect_locked(pool);
-    catch_up(pool, context);
-    record_move(pieces_of(pool, block, request), {span_of(block, rounded(request.size))}, context);
+    collect_locked();
+    catch_up(context);
+    record_move(pieces_of(block, request), {span_of(block, rounded(request.size))}, context);
     history.add(TraceEntry::ALLOC, span_of(block, request.size), request.stream, context);
     return true;
   }
 
-  C10_NOINLINE void free_slowly(umpool_pool *pool, void *block, Request request) {
+  C10_NOINLINE void free_slowly(void *block, Request request) {
     Context context = history.gather(RecordContext::ALL);
     Lock lock(mutex);
     auto entry = notes.extract(block);
     Notes noted = entry ? std::move(entry.mapped()) : Notes();
-    Leaving left{request, context ? context : noted.context, pieces_of(pool, block, request)};
+    Leaving left{request, context ? context : noted.context, pieces_of(block, request)};
     // An earlier block at this address may have settled unseen.
-    if (leaving.contains(block)) collect_locked(pool);
+    if (leaving.contains(block)) collect_locked();
     statistics.note_free(request.size, !noted.is_watched);
     history.add(TraceEntry::FREE_REQUESTED, span_of(block, request.size), request.stream, left.context);
     if (noted.is_watched) leaving.emplace(block, std::move(left)), has_leaving = true;
     else record_completion(block, left);
     // A failure means a broken context, and the block then stays live.
-    if (std::ranges::all_of(noted.bare_streams, [&](CUDAStream stream) { return record_use(pool, block, stream); }))
-      (void)umpool_free_owned(pool, block);
+    if (std::ranges::all_of(noted.bare_streams, [&](CUDAStream stream) { return record_use(pools[request.region], block, stream); }))
+      (void)umpool_free_owned(pools[request.region], block);
   }
 
  public:
-  Books(caching::CUDAAllocator &native, DeviceIndex device, Statistics &statistics)
-      : device(device), statistics(statistics), history(native, device) {}
+  Books(caching::CUDAAllocator &native, DeviceIndex device, const Pools &pools, Statistics &statistics)
+      : device(device), pools(pools), statistics(statistics), history(native, device) {}
 
   Context gather(RecordContext level) const { return history.gather(level); }
 
@@ -110,44 +111,45 @@ class Books {
   }
 
   // Takes a block that the pool has just given. Gives false if the host has no memory for that.
-  bool add(umpool_pool *pool, void *block, Request request, const Context &context) {
-    if (!(history.is_read() ? add_slowly(pool, block, request, context) : requests.insert(block, request))) return false;
+  bool add(void *block, Request request, const Context &context) {
+    if (!(history.is_read() ? add_slowly(block, request, context) : requests.insert(block, request))) return false;
     statistics.note_allocation(request.size);
     return true;
   }
 
   // Gives back to the pool a block that is no longer in `requests`. This runs in destructors.
-  void free(umpool_pool *pool, void *block, Request request) {
-    if (request.has_notes || history.is_read()) return free_slowly(pool, block, request);
+  void free(void *block, Request request) {
+    if (request.has_notes || history.is_read()) return free_slowly(block, request);
     statistics.note_free(request.size, true);
-    (void)umpool_free_owned(pool, block);
+    (void)umpool_free_owned(pools[request.region], block);
   }
 
-  void add_use(umpool_pool *pool, void *block, Request request, CUDAStream stream, bool is_attached) {
+  void add_use(void *block, Request request, CUDAStream stream, bool is_attached) {
     Lock lock(mutex);
     Notes &noted = notes[block];
     request.has_notes = true;
     requests.insert(block, request);
-    if (!noted.is_watched) check(umpool_private_watch(pool, block));
+    if (!noted.is_watched) check(umpool_private_watch(pools[request.region], block));
     noted.is_watched = true;
-    if (is_attached) check(umpool_record_use(pool, block, stream));
+    if (is_attached) check(umpool_record_use(pools[request.region], block, stream));
     else if (!std::ranges::count(noted.bare_streams, stream)) noted.bare_streams.push_back(stream);
   }
 
   // Lets the pool reuse the freed blocks whose uses are done.
-  void collect(umpool_pool *pool) {
+  void collect() {
     if (!has_leaving.load(std::memory_order_relaxed)) return;
     Lock lock(mutex);
-    collect_locked(pool);
+    collect_locked();
   }
 
   // Learns what the pool has taken from the driver and given back, for whichever client.
-  void catch_up(umpool_pool *pool, const Context &context) {
-    Account account = umpool_private_account(pool);
+  void catch_up(const Context &context) {
+    Account account = pools.account();
     if (account.provider_calls == seen_calls && account.held_bytes == seen_bytes) return;
     Lock lock(mutex);
-    auto holdings = list<Holding>(umpool_private_holdings, pool);
-    collect_locked(pool);
+    auto holdings = pools.gather<Holding>(umpool_private_holdings);
+    std::ranges::sort(holdings, {}, &Holding::span);
+    collect_locked();
     seen_calls = account.provider_calls;
     bool has_changed = segments.update(holdings, [&](Class type, Span span, bool is_new) {
       seen_bytes += is_new ? span.size : -span.size;
@@ -156,13 +158,16 @@ class Books {
     });
     if (!has_changed) return;
     for (Class type : {SMALL, LARGE}) statistics.set_segments(type, segments.count(type));
-    measure_stranded(pool);
+    measure_stranded();
   }
 
-  void measure_stranded(umpool_pool *pool) {
+  void measure_stranded() {
     Lock lock(mutex);
-    if (Stranded stranded[2]; umpool_private_stranded(pool, stranded))
-      statistics.set_stranded(LARGE, stranded[0]), statistics.set_stranded(SMALL, stranded[1]);
+    Stranded sums[2]{};
+    for (umpool_pool *pool : pools.all())
+      if (Stranded own[2]; umpool_private_stranded(pool, own))
+        for (int zone : {0, 1}) sums[zone].bytes += own[zone].bytes, sums[zone].holes += own[zone].holes;
+    statistics.set_stranded(LARGE, sums[0]), statistics.set_stranded(SMALL, sums[1]);
   }
 
   Context context_of(void *block) {
@@ -172,9 +177,9 @@ class Books {
   }
 
   // Other clients' blocks show as free.
-  void describe(umpool_pool *pool, std::vector<caching::SegmentInfo> &into) {
+  void describe(std::vector<caching::SegmentInfo> &into) {
     Lock lock(mutex);
-    catch_up(pool, nullptr);
+    catch_up(nullptr);
     std::vector<ActiveBlock> blocks;
     auto add = [&](void *block, size_t size, bool is_allocated, Context context, std::vector<Span> pieces) {
       caching::BlockInfo info;
@@ -182,10 +187,10 @@ class Books {
       info.context_when_allocated = std::move(context);
       blocks.push_back({span_of(block, size), std::move(info), std::move(pieces)});
     };
-    for (Span live : list<Span>(umpool_private_blocks, pool)) {
+    for (Span live : pools.gather<Span>(umpool_private_blocks)) {
       auto block = reinterpret_cast<void *>(live.address);
       if (auto request = requests.find(block); request && !leaving.contains(block))
-        add(block, request->size, true, context_of(block), pieces_of(pool, block, *request));
+        add(block, request->size, true, context_of(block), pieces_of(block, *request));
     }
     for (auto &[block, left] : leaving) add(block, left.request.size, false, left.context, left.pieces);
     segments.describe(device, std::move(blocks), into);

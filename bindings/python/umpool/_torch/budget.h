@@ -1,7 +1,7 @@
-// One limit over the pool and the private pools: the lower of the pool's own and PyTorch's memory fraction.
+// One limit over the pool, its regions and the private pools: the lower of the pool's own and PyTorch's memory fraction.
 // Each side may hold what the other leaves.
 #pragma once
-#include "library.h"
+#include "regions.h"
 
 namespace umpool {
 class Budget {
@@ -61,9 +61,9 @@ class Budget {
   }
 
   // For just before the native allocator may grow.
-  void limit_native(umpool_pool *pool) {
+  void limit_native(const Pools &pools) {
     std::lock_guard lock(mutex);
-    size_t share = rest(whole(pool), umpool_private_account(pool).held_bytes);
+    size_t share = rest(whole(pools[0]), pools.account().held_bytes);
     if (share == natives_share) return;
     // The half keeps the product from being rounded down by a byte.
     native.setMemoryFraction(share == SIZE_MAX ? 1 : std::min(1.0, (share + 0.5) / device_size()), device);

@@ -1,8 +1,7 @@
-// One device: its pool, and beside it the private pools, which the native allocator keeps.
+// One device: its pool and regions, and beside them the private pools, which the native allocator keeps.
 // Each of the two gives its cache back before the other fails.
 #pragma once
 #include <c10/core/impl/GPUTrace.h>
-#include <c10/util/ScopeExit.h>
 #include <c10/util/ThreadLocalDebugInfo.h>
 
 #include "books.h"
@@ -25,40 +24,42 @@ class Device {
   static inline const umpool_client client = umpool_client_create();
   caching::CUDAAllocator &native;
   const DeviceIndex index;
-  std::atomic<umpool_pool *> opened{nullptr};
+  Pools pools;
   std::atomic<bool> uses_native{false}, may_borrow{false};
   std::atomic<uint64_t> seen_shortages{0};
-  Routes routes;
+  Routes routes{pools};
   Statistics statistics;
   Books books;
   Budget budget;
   std::mutex opening;
   // Guards the rest.
   std::mutex mutex;
-  std::vector<cudaStream_t> attached;
+  std::vector<std::pair<Region, cudaStream_t>> attached;
   std::vector<caching::OutOfMemoryObserver> observers;
 
-  C10_NOINLINE umpool_pool *open() {
+  C10_NOINLINE umpool_pool *open(Region region) {
+    if (region) pool();
     std::lock_guard lock(opening);
-    if (opened) return opened;
-    umpool_pool *pool;
-    check(umpool_device_pool(index, &pool));
+    umpool_pool *pool = pools[region];
+    if (pool) return pool;
+    check(region ? umpool_region_pool(index, Regions::name_of(region).c_str(), &pool) : umpool_device_pool(index, &pool));
     TORCH_CHECK(std::strncmp(umpool_memory(pool), "cuda ", 5) == 0, "umpool: the config gives the devices ",
                 umpool_memory(pool), " memory; their provider needs kind = 'cuda'");
-    budget.note_native(pool, 0);
+    if (!region) budget.note_native(pool, 0);
     // On a new thread, NULL is the pool's own default stream, and not that of a green context that will be destroyed.
     std::thread([&] { (void)umpool_stream_attach(pool, nullptr); }).join();
     check(umpool_on_out_of_memory(pool, [](size_t, void *device) { static_cast<Device *>(device)->make_room(); }, this));
-    return opened = pool;
+    routes.add(pool), pools.publish(region, pool);
+    return pool;
   }
 
   // Says whether the stream is attached. A bare one works too. The NULL stream may be a green context's.
-  bool attach(CUDAStream stream) {
+  bool attach(Region region, CUDAStream stream) {
     if (stream.device_index() != index || !stream.stream() || !lives_forever(stream)) return false;
     std::lock_guard lock(mutex);
-    if (std::ranges::count(attached, stream.stream())) return true;
-    if (is_capturing(stream) || umpool_stream_attach(opened, stream) != 0) return false;
-    attached.push_back(stream);
+    if (std::ranges::count(attached, std::pair(region, stream.stream()))) return true;
+    if (is_capturing(stream) || umpool_stream_attach(pools[region], stream) != 0) return false;
+    attached.emplace_back(region, stream);
     return true;
   }
 
@@ -71,22 +72,21 @@ class Device {
   // The pool calls this before it fails, for any client. What cannot be done leaves it to fail with its own error.
   void make_room() noexcept try {
     run_free_callbacks();
-    routes.end_failed_captures(opened);
+    routes.end_failed_captures();
     // As by itself, the native allocator releases nothing while a route is open.
     if (uses_native && !routes.any()) native.emptyCache({0, 0}), follow_native();
   } catch (const std::exception &) {
   }
 
   // Gives NULL if it runs out, and the pool's last error then says why.
-  C10_NOINLINE void *take_slowly(size_t size, cudaStream_t stream, const Context &context) {
+  C10_NOINLINE void *take_slowly(Region region, size_t size, cudaStream_t stream, const Context &context) {
     if (has_shared_tensors) run_free_callbacks();
-    umpool_pool *pool = opened;
-    void *block = umpool_alloc_owned(pool, size, UNIT, stream, client);
+    void *block = umpool_alloc_owned(pools[region], size, UNIT, stream, client);
     if (!block) check(umpool_last_error_kind() != UMPOOL_OUT_OF_MEMORY);
-    books.collect(pool), books.catch_up(pool, context);
-    if (uint64_t shortages = umpool_private_account(pool).shortages; shortages != seen_shortages)
+    books.collect(), books.catch_up(context);
+    if (uint64_t shortages = pools.account().shortages; shortages != seen_shortages)
       seen_shortages = shortages, statistics.count(&DeviceStats::num_alloc_retries);
-    if (CUDAStream current = c10::cuda::getCurrentCUDAStream(index); block && current.stream() == stream) attach(current);
+    if (CUDAStream current = c10::cuda::getCurrentCUDAStream(index); block && current.stream() == stream) attach(region, current);
     return block;
   }
 
@@ -94,7 +94,7 @@ class Device {
   template <class Allocate>
   void *try_natively(Allocate allocate) {
     uses_native = true;
-    budget.limit_native(pool());
+    pool(), budget.limit_native(pools);
     void *block = nullptr;
     try {
       block = call_native(allocate);
@@ -113,7 +113,7 @@ class Device {
   // Tools match on the first words, which are PyTorch's.
   [[noreturn]] void run_out(size_t size, cudaStream_t stream, const std::string &why) {
     auto [free, total] = memory_of(index);
-    size_t limit = budget.limit(opened);
+    size_t limit = budget.limit(pools[0]);
     Context context = books.gather(RecordContext::STATE);
     books.with_history([&](History &history) { history.add(TraceEntry::OOM, {free, size}, stream, context); });
     statistics.count(&DeviceStats::num_ooms);
@@ -129,10 +129,11 @@ class Device {
   }
 
   void trim(const Context &context) {
-    routes.end_failed_captures(opened);
-    books.collect(opened), books.catch_up(opened, context), books.measure_stranded(opened);
-    check(umpool_trim(opened, 0));
-    books.collect(opened), books.catch_up(opened, context);
+    routes.end_failed_captures();
+    books.collect(), books.catch_up(context), books.measure_stranded();
+    // A trim to 0 would also move live blocks, and drop the host memory that makes the next sleep quick.
+    for (umpool_pool *pool : pools.all()) check(umpool_trim(pool, 1));
+    books.collect(), books.catch_up(context);
   }
 
  public:
@@ -140,27 +141,31 @@ class Device {
   static inline std::atomic<bool> has_shared_tensors{false};
 
   Device(caching::CUDAAllocator &native, DeviceIndex index)
-      : native(native), index(index), books(native, index, statistics), budget(native, index) {}
+      : native(native), index(index), books(native, index, pools, statistics), budget(native, index) {}
 
   // It is opened on first use, since that gives the device a context.
-  umpool_pool *pool() {
-    umpool_pool *pool = opened.load(std::memory_order_acquire);
-    return pool ? pool : open();
+  umpool_pool *pool(Region region = 0) {
+    umpool_pool *pool = pools[region];
+    return pool ? pool : open(region);
   }
 
-  void *allocate(size_t size, cudaStream_t stream) {
+  // `caller` is an address in the code that asks.
+  void *allocate(size_t size, cudaStream_t stream, const void *caller) {
     auto natively = [&] { return native.raw_alloc_with_stream(size, stream); };
-    if (routes.any() && routes.claim(stream)) return allocate_privately(size, stream, natively);
+    std::optional<Region> target = routes.any() ? routes.follow(stream, Regions::current()) : Regions::current();
+    if (target > 0 && Regions::is_workspace(size, caller)) target = is_capturing(stream) ? std::nullopt : std::optional<Region>(0);
+    if (!target) return allocate_privately(size, stream, natively);
     Context context = books.gather(RecordContext::STATE);
-    umpool_pool *pool = this->pool();
-    books.collect(pool);
+    Region region = *target;
+    umpool_pool *pool = this->pool(region);
+    books.collect();
     void *block = umpool_private_take_cached(pool, size, UNIT, stream, client);
-    if (!block && !(block = take_slowly(size, stream, context))) [[unlikely]] {
+    if (!block && !(block = take_slowly(region, size, stream, context))) [[unlikely]] {
       std::string why = umpool_last_error();
-      if (may_borrow && (block = try_natively(natively))) return block;
+      if (may_borrow && !region && (block = try_natively(natively))) return block;
       run_out(size, stream, why);
     }
-    if (!books.add(pool, block, {size, index, stream, false}, context)) {
+    if (!books.add(block, {size, index, region, stream, false}, context)) {
       (void)umpool_free_owned(pool, block);
       throw std::bad_alloc();
     }
@@ -183,7 +188,7 @@ class Device {
   void free(void *block, Request request) {
     if (auto *python = c10::impl::GPUTrace::get_trace())
       (*python)->trace_gpu_memory_deallocation(c10::kCUDA, reinterpret_cast<uintptr_t>(block));
-    books.free(opened.load(std::memory_order_relaxed), block, request);
+    books.free(block, request);
     if (c10::memoryProfilingEnabled()) profile(block, -rounded(request.size));
   }
 
@@ -194,24 +199,29 @@ class Device {
     int64_t change = statistics.follow(now);
     if (block && change && c10::memoryProfilingEnabled()) profile(block, change);
     // A free never makes it hold less, and must not throw.
-    if (!block || change > 0) budget.note_native(opened, now.reserved_bytes[ALL].current);
+    if (!block || change > 0) budget.note_native(pools[0], now.reserved_bytes[ALL].current);
   }
 
   void record_stream(void *block, Request request, CUDAStream stream) {
     if (stream.device_index() != index || stream.stream() != request.stream)
-      books.add_use(opened, block, request, stream, attach(stream));
+      books.add_use(block, request, stream, attach(request.region, stream));
   }
 
   void begin_route(MempoolId_t id, Filter filter) {
-    umpool_pool *pool = this->pool();
+    pool();
     uses_native = true;
     native.beginAllocateToPool(index, id, filter);
-    routes.open(pool, id, std::move(filter), c10::cuda::getCurrentCUDAStream(index));
+    routes.open(id, std::move(filter), c10::cuda::getCurrentCUDAStream(index));
   }
 
   void end_route(MempoolId_t id) {
-    routes.close(opened, id);
+    routes.close(id);
     native.endAllocateToPool(index, id);
+  }
+
+  void release_pool(MempoolId_t id) {
+    if (routes.has_scope(id) && native.getPoolUseCount(index, id) == 1) routes.drop_scope(id);
+    native.releasePool(index, id);
   }
 
   // A MemPool has offered its free blocks to requests that would otherwise fail.
@@ -221,14 +231,21 @@ class Device {
   void empty_cache(MempoolId_t id) {
     statistics.count(&DeviceStats::num_sync_all_streams);
     follow_native();
-    if (opened && id == MempoolId_t(0, 0)) trim(books.gather(RecordContext::ALL));
+    if (!pools[0] || id != MempoolId_t(0, 0)) return;
+    trim(books.gather(RecordContext::ALL));
+    for (umpool_pool *pool : pools.all()) check(umpool_move_back(pool));
   }
 
   // The most that a request could get.
   size_t room() {
-    Account account = umpool_private_account(pool());
-    uint64_t live;
-    check(umpool_stat(pool(), "live_bytes", &live));
+    uint64_t live = 0;
+    pool();
+    for (umpool_pool *pool : pools.all()) {
+      uint64_t own, sleeping = 0;
+      check(umpool_stat(pool, "live_bytes", &own)), (void)umpool_stat(pool, "sleeping_bytes", &sleeping);
+      live += own - std::min(own, sleeping);
+    }
+    Account account = pools.account();
     size_t reachable = std::min(account.held_bytes + memory_of(index).first, account.limit_bytes);
     return reachable - std::min<size_t>(reachable, live);
   }
@@ -242,8 +259,8 @@ class Device {
   }
 
   DeviceStats stats() {
-    umpool_pool *pool = opened;
-    if (pool) books.catch_up(pool, nullptr), books.measure_stranded(pool);
+    umpool_pool *pool = pools[0];
+    if (pool) books.catch_up(nullptr), books.measure_stranded();
     DeviceStats own = native.getDeviceStats(index);
     statistics.follow(own);
     DeviceStats stats = statistics.read(std::move(own));
@@ -255,7 +272,7 @@ class Device {
 
   void reset_peaks() {
     stats();
-    if (opened) check(umpool_reset_peaks(opened));
+    for (umpool_pool *pool : pools.all()) check(umpool_reset_peaks(pool));
     native.resetPeakStats(index);
     statistics.reset_peaks();
   }
@@ -266,7 +283,7 @@ class Device {
   }
 
   void describe(std::vector<caching::SegmentInfo> &segments) {
-    if (opened) books.describe(opened, segments);
+    if (pools[0]) books.describe(segments);
   }
 
   Books &get_books() { return books; }

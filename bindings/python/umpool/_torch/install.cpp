@@ -40,3 +40,9 @@ extern "C" C10_EXPORT const char *umpool_torch_install() {
 extern "C" C10_EXPORT void umpool_torch_receive() {
   if (!dynamic_cast<umpool::Receiver *>(umpool::caching::get())) set(new umpool::Receiver(*umpool::caching::get()));
 }
+
+// The number of the region with this name, or 0 if there are too many.
+extern "C" C10_EXPORT int umpool_torch_region(const char *name) { return umpool::Regions::named(name); }
+
+// Makes the calling thread allocate in a region, and gives the one that it was in.
+extern "C" C10_EXPORT int umpool_torch_enter(int region) { return umpool::Regions::enter(region); }

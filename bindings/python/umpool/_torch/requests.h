@@ -1,12 +1,13 @@
 // What PyTorch asked for at each live address: its statistics need that at the free, and the pool does not keep it.
 // It takes no lock, since only a block's owner changes its entry.
 #pragma once
-#include "pytorch.h"
+#include "regions.h"
 
 namespace umpool {
 struct Request {
   size_t size;
   DeviceIndex device;
+  Region region;
   cudaStream_t stream;
   // Whether its device's books have more on it.
   bool has_notes;
@@ -16,7 +17,8 @@ class Requests {
   struct Entry {
     // From the top: the size, the address's bits in PLACE, the device and `has_notes`. 0 if there is no block.
     std::atomic<uint64_t> word;
-    cudaStream_t stream;
+    // The stream, shifted up past the region.
+    uintptr_t origin;
   };
   static constexpr int SIZE_SHIFT = 20, LEAF_SHIFT = 32, LEAVES = 1 << 16;
   static constexpr uint64_t PLACE = (1 << SIZE_SHIFT) - UNIT;
@@ -41,7 +43,7 @@ class Requests {
 
   static Request read(const Entry &entry) {
     uint64_t word = entry.word.load(std::memory_order_relaxed);
-    return {word >> SIZE_SHIFT, DeviceIndex(word >> 1), entry.stream, bool(word & 1)};
+    return {word >> SIZE_SHIFT, DeviceIndex(word >> 1), Region(entry.origin), cudaStream_t(entry.origin / REGIONS), bool(word & 1)};
   }
 
   // Only the pages of a leaf that are written take memory.
@@ -60,7 +62,7 @@ class Requests {
     Entry *leaf = leaf_of(map, address).load(std::memory_order_acquire);
     if (!leaf && !(leaf = add_leaf(leaf_of(map, address), GRAINS[map]))) return false;
     Entry &entry = leaf[uint32_t(address) >> GRAINS[map]];
-    entry.stream = request.stream;
+    entry.origin = reinterpret_cast<uintptr_t>(request.stream) * REGIONS + request.region;
     uint64_t word = request.size << SIZE_SHIFT | (address & PLACE) | request.device << 1 | request.has_notes;
     entry.word.store(word, std::memory_order_release);
     return true;

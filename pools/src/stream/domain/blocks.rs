@@ -5,19 +5,21 @@
 use super::fronts::Fronts;
 use super::order::Order;
 use super::parts::Parts;
+use super::regrow::Body;
 use super::tally::{Tally, Total};
 use super::territory::Territory;
 use super::views::{LastUse, Views};
 use super::want::{Effort, Want};
-use crate::fit::NodeId;
+use crate::fit::{NodeId, Tag};
 use crate::limit::MAX_SIZE;
+use crate::pool::not_live;
 use crate::source::Source;
 use crate::strategy::last_byte;
 use crate::stream::front::classes::Class;
 use crate::stream::front::{Role, Slot};
 use crate::stream::policy;
 use crate::stream::starts::{Kind, Start, Starts};
-use crate::stream::terms::{Cut, DomainId, Fit, FrontId, Pending, Run, SMALL, SPAN, UNIT, ViewId, Zone, prefix};
+use crate::stream::terms::{Cut, DomainId, Fit, FrontId, Pending, Run, SMALL, SPAN, UNIT, ViewId, Zone, prefix, total};
 use crate::{Block, OwnerStreamReuse};
 use std::num::NonZeroUsize;
 use std::ops::Range;
@@ -35,6 +37,29 @@ pub(in crate::stream) struct Stitch {
 impl Stitch {
     pub(in crate::stream) fn runs(&self) -> &[Range<usize>] {
         &self.runs
+    }
+}
+
+/// A block that is about to get a new view: of the first `kept` of its own bytes, and then of those that are added.
+pub(in crate::stream) struct Remap {
+    old: Block,
+    kept: usize,
+    runs: Vec<Range<usize>>,
+    added: Stitch,
+}
+
+impl Remap {
+    pub(in crate::stream) fn address(&self) -> usize {
+        self.old.address
+    }
+
+    pub(in crate::stream) fn runs(&self) -> &[Range<usize>] {
+        &self.runs
+    }
+
+    /// The offsets that must be copied.
+    pub(in crate::stream) fn tail(&self) -> Range<usize> {
+        self.kept..self.old.size
     }
 }
 
@@ -365,27 +390,13 @@ impl Blocks {
     /// A free with no work pending on the block. The work that its stream took it behind may still be.
     pub(in crate::stream) fn free(&mut self, address: usize) -> Option<()> {
         let block = self.find(address, false)?;
-        let is_client = self.fronts[block.front].role().is_client();
-        let tag = if is_client { self.stamp(block.front) } else { self.last_tag(block.front) };
+        let tag = self.idle_tag(block.front);
         self.give(block, tag);
         Some(())
     }
 
-    /// Frees the end of a large block that lies in one node, as `free` would, and says whether it has.
-    pub(in crate::stream) fn shrink(&mut self, address: usize, size: usize) -> Result<bool> {
-        let size = size.max(SMALL + 1).next_multiple_of(UNIT);
-        let found = self.find(address, false).filter(|block| block.size >= 2 * SMALL + size);
-        let Some(Found { front, size: whole, place: Place::Node(tail, zone), .. }) = found else { return Ok(false) };
-        if !matches!(self.fronts[front].role(), Role::Host | Role::Stream) {
-            return Ok(false);
-        }
-        self.fit.prepare(1)?;
-        let (kept, tag) = (self.fit.split(tail, size), self.last_tag(front));
-        self.tally.remove(whole);
-        self.fronts[front].count_out();
-        self.fronts.give(&mut self.fit, front, zone, tail, tag);
-        self.issue(front, Kind::Node(kept, zone), Block::new(address, size));
-        Ok(true)
+    fn idle_tag(&mut self, front: FrontId) -> Pending {
+        if self.fronts[front].role().is_client() { self.stamp(front) } else { self.last_tag(front) }
     }
 
     /// The front of a block, and whether the block is in a slab.
@@ -413,6 +424,139 @@ impl Blocks {
     /// Whether a marked block is a client's.
     pub(in crate::stream) fn is_owned(&self, address: usize) -> bool {
         self.find(address, true).is_some_and(|block| self.fronts[block.front].role().is_client())
+    }
+}
+
+/// Resizing blocks. Where a call has a stream, the block is that stream's own. Otherwise no work is pending on it.
+impl Blocks {
+    /// An unmarked block of the large zone that is no scope's.
+    pub(super) fn body(&self, address: usize) -> Option<Body> {
+        let block = self
+            .find(address, false)
+            .filter(|block| block.size > SMALL && !self.fronts[block.front].role().is_scope())?;
+        let (runs, node) = match block.place {
+            Place::Node(node, Zone::Large) => (Vec::from_iter(Some(address..address + block.size)), Some(node)),
+            Place::View(view) => {
+                (self.views.pieces(view).map(|piece| piece.address..piece.address + piece.size).collect(), None)
+            }
+            _ => return None,
+        };
+        Some(Body { front: block.front, runs, node })
+    }
+
+    /// The tag for what a block parts with.
+    fn parting_tag(&mut self, front: FrontId, stream: Option<Stream>) -> Result<Pending> {
+        let Some(stream) = stream else { return Ok(self.idle_tag(front)) };
+        self.order.record(front, stream).map(|()| Pending { tick: self.order.tick(front), ..Pending::default() })
+    }
+
+    /// Ends a large block, frees all past its first `keep` bytes, and gives the nodes of those. It needs one spare node.
+    fn truncate(&mut self, block: Found, mut keep: usize, tag: Pending) -> Vec<NodeId> {
+        self.tally.remove(block.size);
+        self.fronts[block.front].count_out();
+        self.starts.set(block.address, block.size, Start::NONE);
+        let last_use = LastUse { work: [self.order.all_of(block.front); 2], epoch: tag.epoch };
+        let mut nodes = match block.place {
+            Place::View(view) => self.views.vacate(view, last_use).collect(),
+            Place::Node(node, _) => vec![node],
+            Place::Slot(_) => Vec::new(),
+        };
+        let mut kept = Vec::new();
+        while let Some(node) = nodes.pop() {
+            let (size, wanted) = (self.fit[node].size, keep);
+            keep -= size.min(wanted);
+            kept.extend((wanted > 0).then(|| if wanted < size { self.fit.split(node, wanted) } else { node }));
+            (wanted < size).then(|| self.fronts.give(&mut self.fit, block.front, Zone::Large, node, tag));
+        }
+        kept
+    }
+
+    /// Frees the end of a body, if that is worth it, and says whether it has.
+    pub(super) fn shrink(&mut self, address: usize, size: usize, stream: Option<Stream>) -> Result<bool> {
+        let size = size.max(SMALL + UNIT);
+        let Some(block) = self.find(address, false).filter(|block| block.size >= 2 * SMALL + size) else {
+            return Ok(false);
+        };
+        self.fit.prepare(1)?;
+        let tag = self.parting_tag(block.front, stream)?;
+        let kept = self.truncate(block, size, tag);
+        let kind = match block.place {
+            Place::View(view) => Kind::View(self.views.occupy(view, kept, size)),
+            _ => Kind::Node(kept[0], Zone::Large),
+        };
+        self.issue(block.front, kind, Block::new(address, size));
+        Ok(true)
+    }
+
+    /// Extends a body that is one node over the front of the hole above it.
+    pub(super) fn extend(&mut self, address: usize, size: usize) -> Result<()> {
+        let Some(block @ Found { place: Place::Node(node, zone), .. }) = self.find(address, false) else {
+            return Err(not_live(address));
+        };
+        self.fit.prepare(1)?;
+        self.truncate(block, block.size, Pending::default());
+        let whole = self.fit.take_front(self.fit[node].above, size - block.size);
+        self.fit.extend_down(whole);
+        self.issue(block.front, Kind::Node(whole, zone), Block::new(address, size));
+        Ok(())
+    }
+
+    /// Takes what a body adds. If the remap fails, that goes to the cache of `taker`.
+    pub(super) fn begin_remap(
+        &mut self,
+        address: usize,
+        body: Body,
+        taker: FrontId,
+        kept: usize,
+        added: Vec<(Range<usize>, NodeId)>,
+        size: usize,
+    ) -> Result<Remap> {
+        let added = self.begin_stitch(taker, added, size - kept)?;
+        let runs = prefix(&body.runs, kept).chain(added.runs.iter().cloned()).collect();
+        Ok(Remap { old: Block::new(address, total(&body.runs)), kept, runs, added })
+    }
+
+    /// Moves the block to its new view, if that is mapped and has its tail. Gives its address, and a view to unmap.
+    pub(in crate::stream) fn finish_remap(
+        &mut self,
+        Remap { old, kept, runs, added }: Remap,
+        view: Option<usize>,
+        copied: Result<usize>,
+        stream: Option<Stream>,
+    ) -> (Result<usize>, Option<Cut>) {
+        let ready = copied.and_then(|address| {
+            let block = self.find(old.address, false).ok_or_else(|| not_live(old.address))?;
+            self.fit.prepare(1).and_then(|()| Ok((address, block, self.parting_tag(block.front, stream)?)))
+        });
+        let (outcome, unused) = match ready {
+            Ok((address, block, tag)) => {
+                let (pieces, size) = ([self.truncate(block, kept, tag), added.pieces].concat(), kept + added.size);
+                self.fronts[added.front].count_out();
+                let new = self.views.insert(address, runs, pieces, size);
+                self.issue(block.front, Kind::View(new), Block::new(address, size));
+                (Ok(address), if let Place::View(old) = block.place { Some(old) } else { None })
+            }
+            Err(error) => (Err(error), self.abandon_remap(runs, added, view, stream)),
+        };
+        let is_done = |last: LastUse| last.epoch <= self.source.epochs.cleared() && self.order.is_done(last.work[0]);
+        (outcome, unused.filter(|&view| is_done(self.views.last_use(view))).map(|view| self.views.evict(view)))
+    }
+
+    /// Gives back what was added. The copy to it may be pending, so it stays taken if no event can say when that is done.
+    fn abandon_remap(
+        &mut self,
+        runs: Vec<Range<usize>>,
+        added: Stitch,
+        view: Option<usize>,
+        stream: Option<Stream>,
+    ) -> Option<ViewId> {
+        let (front, stream) = (added.front, stream.filter(|_| view.is_some()));
+        let tag = self.parting_tag(front, stream).ok()?;
+        added.pieces.iter().for_each(|&piece| self.fit[piece].tag = tag.merge(self.fit[piece].tag));
+        self.finish_stitch(added, None);
+        let view = self.views.insert(view?, runs, Vec::new(), 0);
+        self.views.vacate(view, LastUse { work: [self.order.all_of(front); 2], epoch: tag.epoch }).for_each(drop);
+        Some(view)
     }
 }
 
@@ -514,6 +658,24 @@ impl Blocks {
 
     pub(in crate::stream) fn all(&self) -> Vec<Block> {
         self.taken_nodes().flat_map(|node| self.blocks_from(node.address)).chain(self.views.blocks()).collect()
+    }
+
+    /// The bytes whose contents a sleep must keep. They may overlap. A scope's free bytes can hold data between replays.
+    pub(in crate::stream) fn precious(&self) -> Vec<Block> {
+        let is_scope = |front: &FrontId| self.fronts[*front].role().is_scope();
+        let is_scopes_slab = |node: &Block| {
+            let start = self.starts.get(node.address).filter(|start| start.domain() == self.id);
+            start.is_some_and(|start| matches!(start.kind(), Some(Kind::Slab(_))) && is_scope(&start.front()))
+        };
+        let lanes = self
+            .fronts
+            .ids()
+            .filter(is_scope)
+            .flat_map(|front| Zone::ALL.map(|zone| self.fronts.own_lane(front, zone)));
+        let holes = lanes
+            .flat_map(|lane| self.fit.largest_first(lane))
+            .map(|hole| Block::new(self.fit[hole].address, self.fit[hole].size));
+        self.all().into_iter().chain(holes).chain(self.taken_nodes().filter(is_scopes_slab)).collect()
     }
 
     /// The heap's bytes under a stitched block.

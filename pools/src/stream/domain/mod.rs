@@ -12,6 +12,7 @@ mod exchange;
 mod fronts;
 mod order;
 mod parts;
+mod regrow;
 mod scopes;
 mod stalls;
 mod stitch;
@@ -22,7 +23,7 @@ mod tests;
 mod views;
 mod want;
 
-pub(super) use blocks::Figures;
+pub(super) use blocks::{Figures, Remap};
 pub(super) use order::streams_of;
 pub(super) use tally::Total;
 pub(super) use want::{Caller, Effort, Want};
@@ -30,14 +31,16 @@ pub(super) use want::{Caller, Effort, Want};
 use super::front::Role;
 use super::policy::{self, Bargain};
 use super::starts::Starts;
-use super::terms::{DomainId, FrontId, Growth, Outlook, Run, Zone, Zoned};
+use super::terms::{DomainId, FrontId, Growth, Outlook, Run, UNIT, Zone, Zoned, total};
 use crate::inside::Stranded;
 use crate::params::Values;
 use crate::source::Source;
+use crate::strategy::Request;
 use crate::{Client, Contract, OwnerStreamReuse, Scope};
 use blocks::{Blocks, Stitch};
 use callers::Callers;
 use exchange::Exchange;
+use regrow::Plan;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 use stitch::FreeRuns;
@@ -53,6 +56,15 @@ pub(super) enum Errand {
     Evict,
     /// Give these empty chunks back.
     Shed(Vec<Run>),
+}
+
+/// How far a block has come in changing its size.
+pub(super) enum Regrowth {
+    Impossible,
+    Done,
+    Grow(Growth),
+    /// Map its runs, copy its tail, and tell `finish_remap`.
+    Map(Remap),
 }
 
 pub(super) type Placed = std::result::Result<usize, Errand>;
@@ -256,6 +268,49 @@ impl Domain {
         self.exchange.reclaim(&mut parts, want.zone, want.effort, None)?;
         let outgrown = self.blocks.surrender(want.zone, want.size, want.effort)?;
         Ok(if outgrown.is_empty() { Errand::Grow(plain) } else { Errand::Shed(outgrown) })
+    }
+}
+
+/// Resizing.
+impl Domain {
+    /// Takes the next step, after it has added `runs` to its memory. Without an outlook, a block can only shrink.
+    /// With a stream, the block must be that stream's own.
+    pub(super) fn resize(
+        &mut self,
+        address: usize,
+        request: Request,
+        stream: Option<Stream>,
+        runs: &mut Vec<Run>,
+        outlook: Option<&impl Outlook>,
+    ) -> Result<Regrowth> {
+        while let Some(run) = runs.last() {
+            self.blocks.receive(run, FrontId::HOST)?;
+            runs.pop();
+        }
+        let Some(body) = self.blocks.body(address) else { return Ok(Regrowth::Impossible) };
+        let (front, size) = (
+            self.front_of(stream.map(|stream| Caller { stream, client: None, scope: None }))?,
+            request.size.next_multiple_of(UNIT),
+        );
+        if stream.is_some() && (front != body.front || front == FrontId::HOST) {
+            return Ok(Regrowth::Impossible);
+        } else if size <= total(&body.runs) {
+            return Ok(if self.blocks.shrink(address, size, stream)? { Regrowth::Done } else { Regrowth::Impossible });
+        }
+        let Some(outlook) = outlook else { return Ok(Regrowth::Impossible) };
+        self.collect(Effort::Bounded)?;
+        self.exchange.reclaim(&mut self.blocks.parts(), Zone::Large, Effort::Bounded, None)?;
+        let unit = self.blocks.stitch_unit().filter(|&unit| request.align <= unit && self.view_load(outlook) < 1.0);
+        let caches = [front, FrontId::HOST];
+        let caches = &caches[usize::from(front == FrontId::HOST)..];
+        Ok(match regrow::plan(&self.blocks.parts(), (&body, size), caches, unit, outlook) {
+            None => Regrowth::Impossible,
+            Some(Plan::Grow(growth)) => Regrowth::Grow(growth),
+            Some(Plan::Extend) => self.blocks.extend(address, size).map(|()| Regrowth::Done)?,
+            Some(Plan::Remap { kept, added }) => {
+                Regrowth::Map(self.blocks.begin_remap(address, body, front, kept, added, size)?)
+            }
+        })
     }
 }
 

@@ -59,7 +59,7 @@ impl Fake {
     }
 
     fn alloc(&mut self, domain: &mut Domain, caller: Option<Caller<'_>>, size: usize) -> usize {
-        let (mut want, mut runs) = (Want::new(Request { size, align: UNIT }), Vec::new());
+        let (mut want, mut runs) = (Want::new(Request { size, align: UNIT, may_overflow: false }), Vec::new());
         loop {
             let errand = match domain.place(caller, want, &mut runs, self).unwrap() {
                 Ok(address) => return address,
@@ -164,7 +164,7 @@ fn a_view_that_ends_in_its_first_page_has_no_byte_twice() {
     let (mut domain, mut fake, _) = open(8);
     // Small pages would take the block between the holes, so it is put in the large zone.
     let low = fake.alloc(&mut domain, None, 4 * MIB + 512 * KIB);
-    let want = Want { zone: Zone::Large, ..Want::new(Request { size: 512 * KIB, align: UNIT }) };
+    let want = Want { zone: Zone::Large, ..Want::new(Request { size: 512 * KIB, align: UNIT, may_overflow: false }) };
     assert!(domain.place(None, want, &mut Vec::new(), &fake).unwrap().is_ok());
     let high = fake.alloc(&mut domain, None, 5 * MIB);
     [low, high].into_iter().for_each(|address| domain.blocks().free(address).unwrap());
@@ -178,7 +178,7 @@ fn a_stitch_that_fails_loses_nothing() {
     let (mut domain, mut fake, _) = open(8);
     let blocks = [(); 4].map(|()| fake.alloc(&mut domain, None, 4 * MIB));
     [0, 2].into_iter().for_each(|index| domain.blocks().free(blocks[index]).unwrap());
-    let want = Want::new(Request { size: 8 * MIB, align: UNIT });
+    let want = Want::new(Request { size: 8 * MIB, align: UNIT, may_overflow: false });
     let Ok(Err(Errand::Map(stitch))) = domain.place(None, want, &mut Vec::new(), &fake) else { panic!("no stitch") };
     assert_eq!(domain.blocks().clean_bytes(Zone::Large), 0);
     domain.blocks().finish_stitch(stitch, None);

@@ -122,14 +122,19 @@ impl Views {
             }
             pieces.push(fit.take(hole, range.start, range.len()));
         }
-        self.occupy(id, pieces, size);
-        Ok(Some(id))
+        Ok(Some(self.occupy(id, pieces, size)))
     }
 
-    fn occupy(&mut self, id: ViewId, pieces: Vec<NodeId>, size: usize) {
+    /// Gives a view a live block, over these nodes.
+    pub(super) fn occupy(&mut self, id: ViewId, pieces: Vec<NodeId>, size: usize) -> ViewId {
         self.uses += 1;
         let view = &mut self.views[id];
         (view.pieces, view.live_size, view.used_at) = (pieces, size, self.uses);
+        id
+    }
+
+    pub(super) fn last_use(&self, id: ViewId) -> LastUse {
+        self.views[id].last_use
     }
 
     /// Adds a view that has just been mapped, with a live block of `size` bytes.
@@ -145,8 +150,7 @@ impl Views {
         let key = Key { first, size: mapped, birth: self.made, id };
         self.keys.insert(self.keys.partition_point(|key| key.first <= first), key);
         self.made += 1;
-        self.occupy(id, pieces, size);
-        id
+        self.occupy(id, pieces, size)
     }
 
     /// A view's live block, or its last one.

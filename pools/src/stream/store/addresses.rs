@@ -11,6 +11,8 @@ use umpool_providers::ranges::Ranges;
 pub(super) enum Use {
     Heap(DomainId, Zone),
     Views,
+    /// Reserved blocks, and pages on their way back to the device.
+    Other,
 }
 
 pub(super) struct Addresses {

@@ -4,6 +4,7 @@
 //! out of its domain, so that no other thread can reach it meanwhile.
 
 mod addresses;
+mod frames;
 #[cfg(test)]
 mod tests;
 
@@ -16,24 +17,17 @@ use crate::params::Values;
 use crate::source::{Chunk, Source, is_short, or_if_short, persist, pointer};
 use crate::sync::Lock;
 use addresses::{Addresses, Use};
+pub(super) use frames::Frames;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
-use umpool_providers::{Error, ErrorKind, MemoryKind, Page, Pages, Result, sys};
+use umpool_providers::{Error, ErrorKind, MemoryKind, Result, sys};
 
 struct Books {
     addresses: Addresses,
-    /// By address in the heap.
-    pages: BTreeMap<usize, Page>,
     chunks: BTreeMap<usize, (Chunk, Zone)>,
-    /// Where each view is mapped and its pages, by the address of its blocks.
-    views: BTreeMap<usize, (usize, Vec<Page>)>,
-    view_bytes: usize,
-    view_pages: usize,
     /// Mapped, and in no domain, after a call that failed.
     spare: Vec<Run>,
-    /// Mapped nowhere, after the provider failed to destroy them.
-    leftovers: Vec<Page>,
     /// The bytes of pages in each domain's reservations. All chunks count as the first domain's.
     held: [Zoned<usize>; DomainId::COUNT],
     /// What the pool held and the device had free together, and what the pool held, when the driver was last asked.
@@ -49,10 +43,7 @@ pub(super) struct Store {
     page_size: usize,
     chunk_size: usize,
     books: Lock<Books>,
-}
-
-fn size_of_pages(pages: &[Page]) -> usize {
-    pages.iter().map(|page| page.size).sum()
+    frames: Frames,
 }
 
 impl Store {
@@ -60,32 +51,40 @@ impl Store {
     pub(super) fn new(source: Arc<Source>, starts: Arc<Starts>, values: &Values, granularity: Option<usize>) -> Self {
         let books = Books {
             addresses: Addresses::new(granularity.unwrap_or(UNIT)),
-            pages: BTreeMap::new(),
             chunks: BTreeMap::new(),
-            views: BTreeMap::new(),
-            view_bytes: 0,
-            view_pages: 0,
             spare: Vec::new(),
-            leftovers: Vec::new(),
             held: [Zoned::default(); _],
             ceiling: None,
             churn: Churn::default(),
             grown_since_trim: 0,
         };
         let (page_size, chunk_size) = (values.page_size, values.chunk_size.next_multiple_of(UNIT));
-        Self { source, starts, granularity, page_size, chunk_size, books: Lock::new(books) }
+        Self {
+            frames: Frames::new(source.clone()),
+            source,
+            starts,
+            granularity,
+            page_size,
+            chunk_size,
+            books: Lock::new(books),
+        }
     }
 
-    fn driver(&self) -> Result<&dyn Pages> {
-        self.source.provider.pages().ok_or_else(|| Error::unsupported("this provider has no pages"))
+    pub(super) fn frames(&self) -> &Frames {
+        &self.frames
     }
 
     /// Gives a domain more memory: what it asks for or, rarely, a spare run that may not be enough.
     pub(super) fn grow(&self, domain: DomainId, growth: Growth) -> Result<Run> {
-        if let Some(run) = self.books.lock().spare.extract_if(.., |run| run.zone == growth.zone).next() {
+        let overflows = domain == DomainId::OVERFLOW && self.source.may_overflow();
+        let suits = |run: &mut Run| run.zone == growth.zone && self.frames.may_overflow(run.range.start) == overflows;
+        if let Some(run) = self.books.lock().spare.extract_if(.., suits).next() {
             return Ok(run);
         }
         let grown = match self.granularity {
+            Some(unit) if overflows => self
+                .admit(growth.bytes, true)
+                .and_then(|()| self.add_pages(domain, growth, policy::plain_pages(growth.bytes, unit))),
             Some(unit) => self.grow_by_pages(domain, growth, unit),
             None => self.grow_by_a_chunk(growth),
         };
@@ -106,10 +105,20 @@ impl Store {
         Ok(Run { zone, range: chunk.address..chunk.address + chunk.size / UNIT * UNIT, pages: Vec::new() })
     }
 
+    /// Refuses a growth that cannot succeed, since host pages take long to make.
+    fn admit(&self, bytes: usize, may_overflow: bool) -> Result<()> {
+        self.frames.destroy_loose(false)?;
+        if !may_overflow {
+            return self.source.admit(bytes);
+        }
+        let on_device = self.source.room().min(self.frames.driver()?.available().unwrap_or(usize::MAX));
+        let on_host = self.source.overflow_room() + self.frames.loose_host_bytes();
+        (bytes <= on_device.saturating_add(on_host)).then_some(()).ok_or_else(Source::over_overflow)
+    }
+
     fn grow_by_pages(&self, domain: DomainId, growth: Growth, unit: usize) -> Result<Run> {
-        self.destroy_leftovers()?;
         let bytes = growth.bytes.next_multiple_of(unit);
-        self.source.admit(bytes)?;
+        self.admit(bytes, false)?;
         let (usual, sizes) = match self.page_size.next_multiple_of(unit) {
             0 => {
                 let usual = policy::page_size(growth, self.climate(domain, growth)?).next_multiple_of(unit);
@@ -132,7 +141,7 @@ impl Store {
         let known = self.books.lock().ceiling.filter(|&(_, then)| !policy::is_ceiling_stale(then, held));
         let ceiling = match known {
             Some(known) => known,
-            None => (self.driver()?.available().map_or(usize::MAX, |free| free + held), held),
+            None => (self.frames.driver()?.available().map_or(usize::MAX, |free| free + held), held),
         };
         let mut books = self.books.lock();
         books.ceiling = Some(ceiling);
@@ -144,33 +153,59 @@ impl Store {
     }
 
     fn add_pages(&self, domain: DomainId, Growth { zone, at, align, .. }: Growth, sizes: Vec<usize>) -> Result<Run> {
-        let (driver, size, mut pages) = (self.driver()?, sizes.iter().sum(), Vec::new());
+        let (size, may_overflow) = (sizes.iter().sum(), domain == DomainId::OVERFLOW && self.source.may_overflow());
         let extended = at.and_then(|at| self.books.lock().addresses.take_at(at, size));
         let start = extended.map_or_else(|| self.take_addresses(Use::Heap(domain, zone), size, align), Ok)?;
-        let create = |&size: &usize| self.source.gain(size, || driver.create(size)).map(|page| pages.push(page));
-        let mapped = sizes.iter().try_for_each(create).and_then(|()| self.map(zone, start, &pages));
+        let added = self.starts.prepare(zone, start, size).and_then(|()| self.frames.add(start, &sizes, may_overflow));
         let mut books = self.books.lock();
-        if let Err(error) = mapped {
-            books.addresses.give(start..start + size);
-            books.leftovers.extend(pages);
-            drop(books);
-            drop(self.destroy_leftovers());
-            return Err(error);
-        }
-        let mut end = start;
-        for page in pages {
-            books.pages.insert(end, page);
-            end += page.size;
-        }
+        added.inspect_err(|_| books.addresses.give(start..start + size))?;
         books.grown_since_trim += size;
         *books.held_at(start, zone) += size;
-        Ok(Run { zone, range: start..end, pages: sizes })
+        Ok(Run { zone, range: start..start + size, pages: sizes })
     }
 
-    fn map(&self, zone: Zone, start: usize, pages: &[Page]) -> Result<()> {
-        self.starts.prepare(zone, start, size_of_pages(pages))?;
-        // SAFETY: the pages are live, and the addresses are reserved, unmapped, and taken by the caller.
-        self.source.call(|| unsafe { self.driver()?.map(pointer(start), pages) })
+    fn unit(&self) -> usize {
+        self.granularity.unwrap_or(UNIT)
+    }
+
+    /// Takes addresses that are no domain's.
+    pub(super) fn take_range(&self, size: usize) -> Result<usize> {
+        self.take_addresses(Use::Other, size.next_multiple_of(self.unit()), 1)
+    }
+
+    pub(super) fn give_range(&self, start: usize, size: usize) {
+        self.books.lock().addresses.give(start..start + size.next_multiple_of(self.unit()));
+    }
+
+    /// Adds or removes pages at the end of those in such a range, so that `size` bytes have some. Gives the bytes that do.
+    pub(super) fn back(&self, start: usize, [backed, size]: [usize; 2], may_overflow: bool) -> Result<usize> {
+        if size > backed {
+            let added = (size - backed).next_multiple_of(self.unit());
+            self.admit(added, may_overflow)?;
+            return self
+                .frames
+                .add(start + backed, &policy::plain_pages(added, self.unit()), may_overflow)
+                .map(|()| backed + added);
+        }
+        let end = self.frames.end_of(start + size);
+        if end < start + backed {
+            self.frames.remove(end..start + backed)?;
+            // What the provider fails to take goes with the next growth or release.
+            let _ = self.frames.destroy_loose(false);
+        }
+        Ok(end - start)
+    }
+
+    /// Replaces host pages by the device's until that is full. Nothing uses them meanwhile.
+    pub(super) fn move_to_device(&self) -> Result<()> {
+        self.frames.set_all_mapped(true)?;
+        let frames = self.frames.on_host();
+        let Some(most) = frames.iter().map(Range::len).max() else { return Ok(()) };
+        let spare = self.take_range(most)?;
+        let moved =
+            or_if_short(frames.into_iter().try_for_each(|frame| self.frames.move_to_device(frame, spare)), |_| Ok(()));
+        // After another failure, a page may still be mapped there.
+        moved.map(|()| self.give_range(spare, most))
     }
 
     fn take_addresses(&self, used_for: Use, size: usize, align: usize) -> Result<usize> {
@@ -201,8 +236,8 @@ impl Store {
             return Err(Error::new(ErrorKind::OutOfMemory, "views have used up their addresses"));
         }
         let reserve = |size: usize| {
-            let size = size.next_multiple_of(self.granularity.unwrap_or(UNIT));
-            let start = self.source.call(|| self.driver()?.reserve(size))?.as_ptr().expose_provenance();
+            let size = size.next_multiple_of(self.unit());
+            let start = self.source.call(|| self.frames.driver()?.reserve(size))?.as_ptr().expose_provenance();
             Ok(start..start + size)
         };
         or_if_short(reserve(wanted), |error| if needed < wanted { reserve(needed) } else { Err(error) })
@@ -213,7 +248,8 @@ impl Store {
         let (mut has_ended, next) = (false, || self.books.lock().addresses.remove_empty());
         while let Some((range, used_for)) = next() {
             // SAFETY: this is a whole reservation, and it is empty.
-            let ended = self.source.call(|| unsafe { self.driver()?.unreserve(pointer(range.start), range.len()) });
+            let ended =
+                self.source.call(|| unsafe { self.frames.driver()?.unreserve(pointer(range.start), range.len()) });
             ended.inspect_err(|_| self.books.lock().addresses.add(range, used_for))?;
             has_ended = true;
         }
@@ -223,31 +259,16 @@ impl Store {
     /// Maps the pages of these runs a second time, side by side, and gives the new address of the first run's start.
     /// The caller has a part of each page.
     pub(super) fn map_view(&self, runs: &[Range<usize>]) -> Result<usize> {
-        let pages = self.books.lock().pages_in(runs.iter().cloned());
-        let size = size_of_pages(&pages);
+        let size = self.frames.view_size(runs);
         let start = self.take_addresses(Use::Views, size, 1)?;
-        self.map(Zone::Large, start, &pages).inspect_err(|_| self.books.lock().addresses.give(start..start + size))?;
-        let mut books = self.books.lock();
-        let address = start + runs.first().map_or(0, |first| first.start - books.page_start(first.start));
-        (books.view_bytes, books.view_pages) = (books.view_bytes + size, books.view_pages + pages.len());
-        books.views.insert(address, (start, pages));
-        Ok(address)
+        let mapped = self.starts.prepare(Zone::Large, start, size).and_then(|()| self.frames.add_view(start, runs));
+        mapped.inspect_err(|_| self.books.lock().addresses.give(start..start + size))
     }
 
     /// The caller knows that no work is pending on that part of the view, and keeps other cuts and releases away.
     pub(super) fn cut_view(&self, cut: &Cut) -> Result<()> {
-        let books = self.books.lock();
-        let Some((start, pages)) = books.views.get(&cut.address) else { return Ok(()) };
-        let kept = books.pages_in(prefix(&cut.runs, cut.keep)).len();
-        let (start, pages) = (start + size_of_pages(&pages[..kept]), pages[kept..].to_vec());
-        drop(books);
-        // SAFETY: those pages are mapped there, and their work is done.
-        self.source.call(|| unsafe { self.driver()?.unmap(pointer(start), &pages) })?;
-        let (mut books, size) = (self.books.lock(), size_of_pages(&pages));
-        (books.view_bytes, books.view_pages) = (books.view_bytes - size, books.view_pages - pages.len());
-        books.addresses.give(start..start + size);
-        books.views.entry(cut.address).and_modify(|(_, pages)| pages.truncate(kept));
-        (kept == 0).then(|| books.views.remove(&cut.address));
+        let unused = self.frames.cut_view(cut.address, prefix(&cut.runs, cut.keep))?;
+        unused.into_iter().for_each(|range| self.books.lock().addresses.give(range));
         Ok(())
     }
 
@@ -267,7 +288,7 @@ impl Store {
             released.inspect_err(|_| self.keep(runs.drain(..)))?;
             runs.pop();
         }
-        self.destroy_leftovers()
+        self.frames.destroy_loose(false)
     }
 
     fn release_chunk(&self, run: &Run) -> Result<()> {
@@ -279,24 +300,10 @@ impl Store {
     }
 
     fn unmap_run(&self, Run { zone, range, .. }: &Run) -> Result<()> {
-        let pages = self.books.lock().pages_in([range.clone()]);
-        // SAFETY: the pages are mapped there, and a run has no work pending.
-        self.source.call(|| unsafe { self.driver()?.unmap(pointer(range.start), &pages) })?;
+        self.frames.remove(range.clone())?;
         let mut books = self.books.lock();
-        pages.iter().fold(range.start, |at, page| at + books.pages.remove(&at).map_or(page.size, |page| page.size));
         *books.held_at(range.start, *zone) -= range.len();
         books.addresses.give(range.clone());
-        books.leftovers.extend(pages);
-        Ok(())
-    }
-
-    fn destroy_leftovers(&self) -> Result<()> {
-        let next = || self.books.lock().leftovers.pop();
-        while let Some(page) = next() {
-            // SAFETY: the page is ours, and mapped nowhere.
-            let destroyed = self.source.lose(page.size, || unsafe { self.driver()?.destroy(page) });
-            destroyed.inspect_err(|_| self.books.lock().leftovers.push(page))?;
-        }
         Ok(())
     }
 
@@ -308,13 +315,13 @@ impl Store {
     }
 
     pub(super) fn holdings(&self) -> Vec<Holding> {
-        let (books, mut holdings) = (self.books.lock(), Vec::<Holding>::new());
-        for (&address, page) in &books.pages {
+        let (frames, books, mut holdings) = (self.frames.filled(), self.books.lock(), Vec::<Holding>::new());
+        for (address, size) in frames.iter().map(|frame| (frame.start, frame.len())) {
             match holdings.last_mut().filter(|last| last.address + last.size == address) {
-                Some(last) => last.size += page.size,
+                Some(last) => last.size += size,
                 None => {
                     let is_small = matches!(books.addresses.use_of(address), Some(Use::Heap(_, Zone::Small)));
-                    holdings.push(Holding { address, size: page.size, is_small });
+                    holdings.push(Holding { address, size, is_small });
                 }
             }
         }
@@ -334,33 +341,17 @@ impl Store {
     /// Checks that the books agree with each other and with the bytes held, while no call is under way.
     #[cfg(test)]
     pub(super) fn validate(&self) {
-        let books = self.books.lock();
-        let mapped: usize = books.pages.values().map(|page| page.size).sum();
+        let ([on_device, in_frames, in_views], books) = (self.frames.validate(), self.books.lock());
         let chunks: usize = books.chunks.values().map(|(chunk, _)| chunk.size).sum();
-        assert_eq!(mapped + chunks + size_of_pages(&books.leftovers), self.source.held());
-        assert_eq!(mapped + chunks, books.held.iter().flat_map(|held| held.0).sum());
-        assert_eq!(mapped + books.view_bytes, books.addresses.taken());
-        let in_views = || books.views.values().flat_map(|(_, pages)| pages);
-        assert_eq!((in_views().count(), in_views().map(|page| page.size).sum()), (books.view_pages, books.view_bytes));
-        assert!(in_views().all(|page| books.pages.values().any(|known| known == page)), "a view outlived its page");
+        assert_eq!(on_device + chunks, self.source.held());
+        assert_eq!(in_frames + chunks, books.held.iter().flat_map(|held| held.0).sum());
+        assert_eq!(in_frames + in_views, books.addresses.taken());
     }
 }
 
 impl Books {
     fn expected_churn(&self) -> usize {
         self.churn.expected(self.grown_since_trim)
-    }
-
-    fn page_start(&self, address: usize) -> usize {
-        self.pages.range(..=address).next_back().map_or(address, |(&start, _)| start)
-    }
-
-    /// The pages that hold any part of these runs.
-    fn pages_in(&self, runs: impl IntoIterator<Item = Range<usize>>) -> Vec<Page> {
-        runs.into_iter()
-            .flat_map(|run| self.pages.range(self.page_start(run.start)..run.end))
-            .map(|(_, &page)| page)
-            .collect()
     }
 
     fn held_at(&mut self, address: usize, zone: Zone) -> &mut usize {
@@ -389,8 +380,8 @@ impl Outlook for Store {
     }
 
     fn view_load(&self) -> f64 {
-        let (books, is_on_device) = (self.books.lock(), self.source.info.memory == MemoryKind::Device);
-        policy::view_load(books.view_bytes, books.view_pages, self.source.held(), is_on_device)
+        let ((bytes, pages), is_on_device) = (self.frames.in_views(), self.source.info.memory == MemoryKind::Device);
+        policy::view_load(bytes, pages, self.source.held(), is_on_device)
     }
 }
 
@@ -399,17 +390,10 @@ impl Drop for Store {
     fn drop(&mut self) {
         let books = self.books.get_mut();
         books.chunks.values().for_each(|(chunk, _)| persist(|| self.source.give(chunk)));
-        books.leftovers.extend(books.pages.values());
-        let mut mapped = Vec::from_iter(std::mem::take(&mut books.views).into_values());
-        mapped.extend(books.pages.iter().map(|(&at, &page)| (at, vec![page])));
-        let reservations: Vec<_> = books.addresses.reservations().collect();
-        // SAFETY: the pages are mapped there, and their blocks end with the pool. The reservations are then empty.
-        unsafe {
-            mapped.iter().for_each(|(at, pages)| persist(|| self.driver()?.unmap(pointer(*at), pages)));
-            persist(|| self.destroy_leftovers());
-            for (range, _) in reservations {
-                persist(|| self.driver()?.unreserve(pointer(range.start), range.len()));
-            }
+        persist(|| self.frames.clear());
+        for (range, _) in books.addresses.reservations() {
+            // SAFETY: the blocks end with the pool, and the reservations are empty now.
+            persist(|| unsafe { self.frames.driver()?.unreserve(pointer(range.start), range.len()) });
         }
     }
 }

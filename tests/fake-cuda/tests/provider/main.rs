@@ -7,6 +7,7 @@ mod fake;
 mod captures;
 mod contexts;
 mod interop;
+mod moving;
 mod peers;
 #[path = "../../../suite/support/sweep.rs"]
 mod sweep;

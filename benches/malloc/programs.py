@@ -72,7 +72,9 @@ PROGRAMS = {
     "C++ compile": plain("g++", "-std=c++20", "-O2", "-S", "-o", "-", "library.cpp"),
     "Perl": plain("PERL_HASH_SEED=0", "perl", "words.pl"),
     "Redis": redis,
-    "ripgrep": plain("rg", "-j4", "-no", r"\b[a-z]+_[a-z_]+\((\w+ \*?\w+,? ?)+\)", *["/usr/include"] * 8, is_sorted=True),
+    "ripgrep": plain(
+        "rg", "-j4", "-no", r"\b[a-z]+_[a-z_]+\((\w+ \*?\w+,? ?)+\)", *["/usr/include"] * 8, is_sorted=True
+    ),
 }
 
 
