@@ -113,6 +113,7 @@ def growth() -> None:
 
 def outsized_batch() -> None:
     """Trains in 8 GiB. The usual batch needs 80% of that, and the sixth needs 110%."""
+    started: list[int] = []
 
     def train(batches: list[int]) -> tuple[list[float], list[float]]:
         torch.manual_seed(0)
@@ -121,6 +122,7 @@ def outsized_batch() -> None:
         optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
 
         def step(rows: int) -> None:
+            started.append(rows)
             optimizer.zero_grad()
             loss = (model(torch.randn(rows, 4096, device="cuda", dtype=torch.bfloat16)) - 1).square().mean()
             loss.backward()
@@ -138,10 +140,11 @@ def outsized_batch() -> None:
     low, high = [peak(rows) for rows in (16384, 16384, 32768)][1:]
     usual, outsized = (int(16384 * (1 + (share * SIZE - low) / (high - low))) // 256 * 256 for share in (0.8, 1.1))
     batches, filler = [usual] * 5 + [outsized] + [usual] * 5, ballast(SIZE)
+    started.clear()
     try:
         result, times = train(batches)
     except torch.OutOfMemoryError:
-        return print("out of memory")
+        return print(f"out of memory in step {len(started)}")
     del filler
     expected, roomy = train(batches)
     print(f"same results {result == expected}; before {spread(times[1:5])}, after {spread(times[6:])};", end=" ")

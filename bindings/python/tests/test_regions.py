@@ -137,6 +137,11 @@ for keeps in True, False:
     keeps or first.replay()
     second.replay()
     assert torch.equal(result, expected + 1)
+graphs.sleep(), weights.sleep()
+with torch.cuda.graph(other := torch.cuda.CUDAGraph()):
+    square.uniform_(2, 3)
+other.replay(), torch.cuda.synchronize(), graphs.wake(), weights.wake()
+assert square.min() >= 2
 del first, second, result
 model.zero_grad()
 for _ in range(1000):

@@ -104,6 +104,14 @@ class Device {
     return block;
   }
 
+  // PyTorch keeps some blocks for all later work, so those must not sleep with the region that first needs them:
+  // each stream's cuBLAS workspaces, and the two words through which every graph gets its random seed.
+  static std::optional<Region> unless_shared(Region region, size_t size, cudaStream_t stream, const void *caller) {
+    if (size == sizeof(int64_t)) return is_capturing(stream) ? region : 0;
+    if (!is_workspace(size, caller)) return region;
+    return is_capturing(stream) ? std::nullopt : std::optional<Region>(0);
+  }
+
   void profile(void *block, int64_t change) {
     DeviceStats now = statistics.read({});
     c10::reportMemoryUsageToProfiler(block, change, now.allocated_bytes[ALL].current, now.reserved_bytes[ALL].current,
@@ -153,7 +161,7 @@ class Device {
   void *allocate(size_t size, cudaStream_t stream, const void *caller) {
     auto natively = [&] { return native.raw_alloc_with_stream(size, stream); };
     std::optional<Region> target = routes.any() ? routes.follow(stream, Regions::current()) : Regions::current();
-    if (target > 0 && Regions::is_workspace(size, caller)) target = is_capturing(stream) ? std::nullopt : std::optional<Region>(0);
+    if (target > 0) target = unless_shared(*target, size, stream, caller);
     if (!target) return allocate_privately(size, stream, natively);
     Context context = books.gather(RecordContext::STATE);
     Region region = *target;

@@ -75,4 +75,17 @@ inline bool is_in(const char *library, const void *code) {
   Dl_info found;
   return dladdr(code, &found) && std::strstr(found.dli_fname, library);
 }
+
+// Whether this looks like a request for a workspace of cuBLAS or cuBLASLt.
+inline bool is_workspace(size_t size, const void *caller) {
+  static thread_local std::unordered_map<const void *, bool> known;
+  auto [found, is_new] = known.try_emplace(caller);
+  if (is_new) found->second = is_in("libtorch_cuda", caller);
+  auto has_size = [&](const char *getter) {
+    static void *library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+    auto get = reinterpret_cast<size_t (*)()>(dlsym(library, getter));
+    return size == (get ? get() : size_t(1) << 20);
+  };
+  return found->second && (has_size("_ZN2at4cuda22getChosenWorkspaceSizeEv") || has_size("_ZN2at4cuda26getCUDABlasLtWorkspaceSizeEv"));
+}
 }  // namespace umpool

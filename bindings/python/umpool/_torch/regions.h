@@ -32,19 +32,6 @@ class Regions {
 
   static Region current() { return are_used.load(std::memory_order_relaxed) ? entered : 0; }
   static Region enter(Region region) { return std::exchange(entered, region); }
-
-  // PyTorch keeps each stream's first cuBLAS workspace for all later work there, so that must not sleep with a region.
-  static bool is_workspace(size_t size, const void *caller) {
-    static thread_local std::unordered_map<const void *, bool> known;
-    auto [found, is_new] = known.try_emplace(caller);
-    if (is_new) found->second = is_in("libtorch_cuda", caller);
-    auto has_size = [&](const char *getter) {
-      static void *library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
-      auto get = reinterpret_cast<size_t (*)()>(dlsym(library, getter));
-      return size == (get ? get() : size_t(1) << 20);
-    };
-    return found->second && (has_size("_ZN2at4cuda22getChosenWorkspaceSizeEv") || has_size("_ZN2at4cuda26getCUDABlasLtWorkspaceSizeEv"));
-  }
 };
 
 // One device's pools. Reading takes no lock, and one thread at a time adds.
