@@ -111,3 +111,19 @@ fn trim_purges_the_holes_of_a_chunk_that_it_cannot_return() {
     assert_eq!(pool.alloc(MIB, 0).unwrap(), freed);
     assert_filled(&pool, freed, MIB, 0);
 }
+
+#[test]
+fn a_thread_does_not_reuse_another_arenas_blocks() {
+    let pool = on_os(PoolParams::new(PoolKind::Jemalloc).arenas(2));
+    let first = [0; 5000].map(|_| pool.alloc(64, 0).unwrap().addr().get());
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            for &address in &first[1..] {
+                unsafe { pool.free(at(address)) }.unwrap();
+                assert_eq!(kind_of(unsafe { pool.free(at(address)) }), umpool::ErrorKind::InvalidPointer);
+                assert_ne!(pool.alloc(64, 0).unwrap().addr().get() >> 16, address >> 16);
+            }
+            assert_eq!(pool.stats().live_blocks, 5000);
+        });
+    });
+}

@@ -1,21 +1,35 @@
 //! A thread's cache: one stack of free blocks for each class.
 //!
 //! Each stack starts with no room, and gets more when it runs empty or full. So a thread caches only what it keeps using.
+//!
+//! Another arena's blocks gather in stacks of their own, only to go home. If they were used again here, threads would come to
+//! share the cache lines of blocks, and of their states.
 
 use super::classes::{CLASSES, block_size, tabled_class};
-use super::slab::{FREE, LIVE, Loose, MapReader, live_block};
+use super::slab::{FREE, Granule, LIVE, Loose, MapReader, live_block};
 use crate::meta::Mapping;
-use crate::sync::{Gate, Inside};
+use crate::sync::{Gate, Inside, rarely};
 use std::mem::MaybeUninit;
 use std::num::NonZeroUsize;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Relaxed, Release};
-use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicUsize};
+use std::sync::atomic::{AtomicPtr, AtomicU16, AtomicU32, AtomicUsize};
 use umpool_providers::Result;
 
 const MAX_DEPTH: usize = 512;
+/// Added to a class, it gives the bin for other arenas' blocks.
+const FOREIGN: usize = 128;
 /// One allocation in this many takes the slow path, which looks at the clock.
 const TICKS: u32 = 128;
+
+/// The bins that can have room.
+pub(super) fn bins() -> impl Iterator<Item = usize> {
+    (0..CLASSES).chain(FOREIGN..FOREIGN + CLASSES)
+}
+
+fn size_in(bin: usize) -> usize {
+    block_size(bin % FOREIGN)
+}
 
 /// Blocks between a cache and an arena. A thread is never inside its cache and an arena's lock at once, so whoever
 /// waits for it to leave the cache never waits long.
@@ -71,10 +85,10 @@ pub struct Cache {
     /// Counts the owner's allocations.
     ticks: AtomicU32,
     map: MapReader,
-    pub(super) arena: AtomicUsize,
+    arena: AtomicU16,
     /// The bytes that all its stacks have room for.
     room: AtomicUsize,
-    /// One for each value of a class byte, so that indexing needs no check. Only the first few are ever touched.
+    /// One for each value of a class byte, so that indexing needs no check. Only those of `bins` are ever touched.
     bins: [Bin; 256],
 }
 
@@ -84,13 +98,13 @@ pub(super) struct CacheBox(Mapping);
 impl CacheBox {
     /// Each class may get an equal share of `bytes`.
     pub(super) fn new(bytes: usize, map: MapReader) -> Result<Self> {
-        let most = |class| (bytes / CLASSES / block_size(class)).min(MAX_DEPTH);
-        let mapping = Mapping::new(size_of::<Cache>() + (0..CLASSES).map(most).sum::<usize>() * size_of::<Loose>())?;
+        let most = |class| (bytes / CLASSES / size_in(class)).min(MAX_DEPTH);
+        let mapping = Mapping::new(size_of::<Cache>() + bins().map(most).sum::<usize>() * size_of::<Loose>())?;
         let cache = mapping.start::<Cache>().as_ptr();
         // SAFETY: the mapping has room for the cache and every stack, and zeros are valid for the other fields.
         unsafe {
             let mut bottom = cache.add(1).cast::<Loose>();
-            for class in 0..CLASSES {
+            for class in bins() {
                 (*cache).bins[class] = Bin { top: bottom.into(), bottom, end: bottom.into(), most: most(class) };
                 bottom = bottom.add(most(class));
             }
@@ -133,7 +147,21 @@ impl Cache {
     #[inline(always)]
     pub unsafe fn put(&self, address: usize) -> bool {
         let Some((granule, block)) = live_block(&self.map, address) else { return false };
-        self.gate.enter_quickly().is_some_and(|inside| self.push(&inside, granule.class(), block))
+        self.gate.enter_quickly().is_some_and(|inside| self.push(&inside, self.bin_for(granule), block))
+    }
+
+    pub(super) fn arena(&self) -> usize {
+        self.arena.load(Relaxed).into()
+    }
+
+    pub(super) fn set_arena(&self, arena: usize) {
+        self.arena.store(arena as u16, Relaxed);
+    }
+
+    /// Where a freed block of this granule goes.
+    #[inline(always)]
+    pub(super) fn bin_for(&self, granule: &Granule) -> usize {
+        if granule.arena() == self.arena() { granule.class() } else { (rarely(), granule.class() + FOREIGN).1 }
     }
 
     /// The size of the live block that starts at `address`.
@@ -156,7 +184,7 @@ impl Cache {
     pub(super) fn widen(&self, _: &Inside<'_>, class: usize, may_have: impl FnOnce(usize, usize) -> bool) -> bool {
         let bin = self.bin(class);
         let depth = (bin.depth() * 4).max(1).min(bin.most);
-        let room = self.room() + (depth - bin.depth()) * block_size(class);
+        let room = self.room() + (depth - bin.depth()) * size_in(class);
         let widens = depth > bin.depth() && may_have(self.room(), room);
         if widens {
             self.room.store(room, Relaxed);
@@ -170,7 +198,7 @@ impl Cache {
     /// # Safety
     /// As for `spill`, and every stack is empty.
     pub(super) unsafe fn narrow(&self) -> usize {
-        self.bins[..CLASSES].iter().for_each(|bin| bin.end.store(bin.bottom, Relaxed));
+        bins().map(|bin| self.bin(bin)).for_each(|bin| bin.end.store(bin.bottom, Relaxed));
         self.room.swap(0, Relaxed)
     }
 
@@ -215,7 +243,7 @@ impl Cache {
 
     /// How many blocks move between a bin and an arena at a time.
     pub(super) fn batch_size(&self, class: usize) -> usize {
-        self.bin(class).depth().div_ceil(2)
+        self.bin(class).depth().div_ceil(if class < FOREIGN { 2 } else { 1 })
     }
 
     /// Adds all of `blocks`, so that the first is used first, or none.
@@ -258,7 +286,7 @@ impl Cache {
 
     /// The bytes and number of cached blocks.
     pub(super) fn cached(&self) -> (usize, usize) {
-        let lens = self.bins[..CLASSES].iter().map(Bin::len).enumerate();
-        lens.fold((0, 0), |(bytes, blocks), (class, len)| (bytes + len * block_size(class), blocks + len))
+        let lens = bins().map(|bin| (bin, self.bin(bin).len()));
+        lens.fold((0, 0), |(bytes, blocks), (class, len)| (bytes + len * size_in(class), blocks + len))
     }
 }

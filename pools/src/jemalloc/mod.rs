@@ -243,9 +243,9 @@ impl Jemalloc {
     }
 
     /// Caches the block, making room if need be. Gives `false` if its class is not cached or the gate is closed.
-    fn cache_block(&self, class: usize, block: Loose, spilled: &mut Batch) -> bool {
+    fn cache_block(&self, granule: &Granule, block: Loose, spilled: &mut Batch) -> bool {
         let Some(cache) = self.cache() else { return false };
-        let Some(inside) = cache.gate.enter() else { return false };
+        let (Some(inside), class) = (cache.gate.enter(), cache.bin_for(granule)) else { return false };
         cache.push(&inside, class, block) || {
             if !self.threads.widen(cache, &inside, class) {
                 // SAFETY: this thread is inside the gate.
@@ -321,7 +321,7 @@ impl Strategy for Jemalloc {
     #[inline]
     fn alloc_noting_zeros(&self, request: Request) -> Result<(usize, bool)> {
         let cache = self.cache();
-        let arena = cache.map_or(0, |cache| cache.arena.load(Relaxed));
+        let arena = cache.map_or(0, Cache::arena);
         let Some(class) = classes::class_of(request.last_byte()).filter(|_| request.align <= GRANULE) else {
             return self
                 .alloc_large(arena, request)
@@ -345,7 +345,7 @@ impl Strategy for Jemalloc {
             heap.give(&self.map, slab, now_ms);
             drop(heap);
             self.decay(now_ms);
-        } else if !self.cache_block(granule.class(), block, &mut batch) {
+        } else if !self.cache_block(granule, block, &mut batch) {
             block.state().store(FREE, Relaxed);
             batch.push(block);
         }

@@ -1,7 +1,6 @@
 //! Which thread has which cache, and what happens to caches under pressure, at thread exit and at a fork.
 
-use super::cache::{Batch, Cache, CacheBox};
-use super::classes::CLASSES;
+use super::cache::{Batch, Cache, CacheBox, bins};
 use super::slab::{Loose, MapReader};
 use crate::meta::{Mapping, MetaVec};
 use crate::params::Values;
@@ -85,6 +84,7 @@ impl Threads {
     #[inline]
     pub(super) fn widen(&self, cache: &Cache, inside: &Inside<'_>, class: usize) -> bool {
         cache.widen(inside, class, |before, after| match after.saturating_sub(before.max(OWN_ROOM)) {
+            _ if after > self.cache_bytes => false,
             0 => true,
             drawn => self.spare_room.fetch_update(Relaxed, Relaxed, |spare| spare.checked_sub(drawn)).is_ok(),
         })
@@ -125,7 +125,7 @@ impl Threads {
         }
         caches[index].is_used = true;
         caches[index].slot = (std::ptr::from_ref(slot).addr() - self.slots().as_ptr().addr()) / size_of::<Slot>();
-        caches[index].cache.arena.store(index % arenas, Relaxed);
+        caches[index].cache.set_arena(index % arenas);
         slot.cache.store(caches[index].cache.as_ptr().as_ptr(), Relaxed);
         slot.thread.store(thread(), Relaxed);
         slot.cache_of(thread())
@@ -168,7 +168,7 @@ pub(super) trait Cached: Sync + 'static {
 /// # Safety
 /// Neither the cache's owner nor another visitor can touch it meanwhile.
 unsafe fn drain(pool: &dyn Cached, cache: &Cache) {
-    for class in 0..CLASSES {
+    for class in bins() {
         let mut batch = Batch::new();
         // SAFETY: the caller's promise.
         unsafe { cache.spill(class, usize::MAX, &mut batch) };
@@ -250,7 +250,7 @@ fn thread_exits() {
             pool.threads().on_leaving.get().inspect(|forget| forget());
             // SAFETY: this thread is the owner, and visitors hold the lock that we hold.
             unsafe { drain(pool, cache) };
-            pool.shed(cache.arena.load(Relaxed));
+            pool.shed(cache.arena());
             Threads::vacate(slot, caches);
         }
     });

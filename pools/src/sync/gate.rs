@@ -8,6 +8,11 @@ const OPEN: u8 = 0;
 const FENCED: u8 = 1;
 const CLOSED: u8 = 2;
 
+/// Calling this marks a branch as unlikely.
+#[cold]
+#[inline]
+pub(crate) fn rarely() {}
+
 /// Only the owner enters, and it never blocks while inside. One visitor at a time closes.
 #[repr(C)]
 pub(crate) struct Gate {
@@ -32,8 +37,6 @@ impl Gate {
     pub(crate) fn enter_quickly(&self) -> Option<Inside<'_>> {
         self.busy.store(true, Relaxed);
         light_fence();
-        #[cold]
-        fn rarely() {}
         let inside = Inside(self);
         (self.state.load(Acquire) == OPEN).then_some(inside).or_else(|| (rarely(), None).1)
     }

@@ -14,5 +14,5 @@ mod lock;
 mod machine;
 pub(crate) mod platform;
 
-pub(crate) use gate::{Gate, Inside};
+pub(crate) use gate::{Gate, Inside, rarely};
 pub(crate) use lock::{Guard, Lock};
