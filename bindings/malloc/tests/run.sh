@@ -29,7 +29,7 @@ test "$(pooled --config pools.toml grep -c bind:0 /proc/self/numa_maps)" -gt 0
 
 config "" "trace = 'trace-{pid}.csv'"
 pooled --config pools.toml ./meaning
-umpool replay --json trace-*.csv | grep -q '"allocations": [0-9]\{6\}'
+grep -q '"allocations": [0-9]\{6\}' <<<"$(umpool replay --json trace-*.csv)"
 
 config "" "kind = 'disjoint'"
 test "$(pooled --config pools.toml true 2>errors || echo $?)" = 2

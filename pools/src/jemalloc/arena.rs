@@ -41,6 +41,10 @@ impl Arena {
         self.bins.lock()
     }
 
+    pub(super) fn is_busy(&self) -> bool {
+        self.bins.is_held()
+    }
+
     pub(super) fn is_locked_by_caller(&self) -> bool {
         self.bins.is_mine()
     }

@@ -274,6 +274,10 @@ impl threads::Cached for Jemalloc {
         self.flush(blocks);
     }
 
+    fn is_busy(&self, arena: usize) -> bool {
+        self.arenas[arena].is_busy()
+    }
+
     fn shed(&self, arena: usize) {
         Self::shed(self, &self.arenas[arena], u64::MAX, sys::coarse_millis());
     }

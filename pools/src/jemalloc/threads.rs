@@ -156,6 +156,9 @@ pub(super) trait Cached: Sync + 'static {
     /// Takes blocks back from a cache.
     fn take_back(&self, blocks: &[Loose]);
 
+    /// Whether some thread is in this arena now.
+    fn is_busy(&self, arena: usize) -> bool;
+
     /// Turns the empty slabs of an arena into holes.
     fn shed(&self, arena: usize);
 
@@ -165,13 +168,15 @@ pub(super) trait Cached: Sync + 'static {
     fn tend(&self) -> Option<u64>;
 }
 
+/// Empties each stack for which `enter` gives a guard.
+///
 /// # Safety
-/// Neither the cache's owner nor another visitor can touch it meanwhile.
-unsafe fn drain(pool: &dyn Cached, cache: &Cache) {
+/// While the guard lives, no other thread can touch the cache.
+unsafe fn drain<G>(pool: &dyn Cached, cache: &Cache, enter: impl Fn() -> Option<G>) {
     for class in bins() {
         let mut batch = Batch::new();
         // SAFETY: the caller's promise.
-        unsafe { cache.spill(class, usize::MAX, &mut batch) };
+        enter().inspect(|_| unsafe { cache.spill(class, usize::MAX, &mut batch) });
         pool.take_back(batch.blocks());
     }
 }
@@ -198,12 +203,12 @@ pub(super) fn sweep(pool: &dyn Cached, which: Sweep) {
     }
     needs_fence.then(heavy_fence);
     for Entry { cache, .. } in caches.iter().filter(|entry| entry.cache.gate.is_closed()) {
-        // An owner that looks idle inside its gate is waiting for a processor, which may take long.
+        // A thread in the gate or the arena may be waiting for a processor, and the budget would wait with it.
         (which == Sweep::All).then(|| cache.gate.wait_for_owner());
-        if which == Sweep::All || cache.gate.is_owner_out() {
+        if which == Sweep::All || cache.gate.is_owner_out() && !pool.is_busy(cache.arena()) {
             // SAFETY: the gate is closed, the owner has left, and visitors hold the lock that we hold.
             let room = unsafe {
-                drain(pool, cache);
+                drain(pool, cache, || Some(()));
                 cache.narrow()
             };
             pool.threads().spare_room.fetch_add(room.saturating_sub(OWN_ROOM), Relaxed);
@@ -245,13 +250,17 @@ pub(super) fn each_pool(mut visit: impl FnMut(&dyn Cached)) {
 /// This calls no provider: a driver may be gone by now.
 fn thread_exits() {
     each_pool(|pool| {
-        let caches = &mut pool.threads().caches.lock();
         if let Some((slot, cache)) = pool.threads().probes().find_map(|slot| Some((slot, slot.cache_of(thread())?))) {
             pool.threads().on_leaving.get().inspect(|forget| forget());
-            // SAFETY: this thread is the owner, and visitors hold the lock that we hold.
-            unsafe { drain(pool, cache) };
+            // Sweeps go on while this waits for an arena.
+            // SAFETY: this thread is the owner, so the gate keeps visitors out.
+            unsafe { drain(pool, cache, || cache.gate.enter()) };
+            let mut caches = pool.threads().caches.lock();
+            // SAFETY: visitors hold the lock that we hold. One of them may have kept us from a stack.
+            unsafe { drain(pool, cache, || Some(())) };
+            Threads::vacate(slot, &mut caches);
+            drop(caches);
             pool.shed(cache.arena());
-            Threads::vacate(slot, caches);
         }
     });
 }

@@ -86,6 +86,11 @@ impl<T> Lock<T> {
         None
     }
 
+    /// A hint that `lock` would wait.
+    pub(crate) fn is_held(&self) -> bool {
+        self.holder.load(Relaxed) != 0
+    }
+
     /// Whether the calling thread holds the lock.
     pub(crate) fn is_mine(&self) -> bool {
         self.holder.load(Relaxed) == platform::thread()
