@@ -152,6 +152,7 @@ fn take<F: Front>(size: usize, align: usize) -> Option<*mut u8> {
     Some(std::ptr::with_exposed_provenance_mut(address.get()))
 }
 
+#[cold]
 #[inline(never)]
 extern "C" fn alloc_slowly<F: Front>(size: usize, align: usize, is_zeroed: bool) -> *mut u8 {
     let block = F::around(|| match enter::<F>() {
@@ -179,6 +180,7 @@ pub fn alloc_zeroed<F: Front>(size: usize, align: usize) -> *mut u8 {
 /// Null is ignored.
 #[inline(always)]
 pub unsafe fn free<F: Front>(ptr: *mut u8) {
+    #[cold]
     #[inline(never)]
     unsafe extern "C" fn slowly<F: Front>(ptr: *mut u8) {
         let Some(block) = NonNull::new(ptr) else { return };

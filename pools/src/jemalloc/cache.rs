@@ -135,9 +135,10 @@ impl Cache {
     /// The calling thread has this cache.
     #[inline(always)]
     pub unsafe fn take(&self, last_byte: usize) -> Option<NonZeroUsize> {
-        let (class, ticks) = (tabled_class(last_byte)?, self.ticks().wrapping_add(1));
+        let ticks = self.ticks().wrapping_add(1);
         self.ticks.store(ticks, Relaxed);
-        if ticks.is_multiple_of(TICKS) { None } else { self.pop(&self.gate.enter_quickly()?, class) }
+        let class = tabled_class(last_byte).filter(|_| !ticks.is_multiple_of(TICKS));
+        class.and_then(|class| self.pop(&self.gate.enter_quickly()?, class)).or_else(|| (rarely(), None).1)
     }
 
     /// The fast path of a free. It refuses all but the start of a live block.
