@@ -1,10 +1,10 @@
 //! A two-level radix map from addresses to entries. Reading takes no lock.
 
 use crate::meta::{Mapping, MetaVec};
-use crate::sync::Lock;
+use crate::sync::{Lock, rarely};
 use std::ptr::NonNull;
-use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::atomic::{AtomicPtr, AtomicU64};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
 use umpool_providers::{Error, Result};
 
 /// A leaf covers 4 GiB, and the root 256 TiB.
@@ -34,11 +34,46 @@ unsafe impl<E: Entry, const SHIFT: u32> Send for Reader<E, SHIFT> {}
 // SAFETY: as above.
 unsafe impl<E: Entry, const SHIFT: u32> Sync for Reader<E, SHIFT> {}
 
+/// One thread's reader. It remembers its last leaf, which saves a dependent load.
+pub(crate) struct Finger<E, const SHIFT: u32> {
+    reader: Reader<E, SHIFT>,
+    /// The leaf's index in the root, or `usize::MAX`.
+    index: AtomicUsize,
+    leaf: AtomicPtr<E>,
+}
+
+impl<E: Entry, const SHIFT: u32> Finger<E, SHIFT> {
+    #[inline(always)]
+    pub(crate) fn reader(&self) -> &Reader<E, SHIFT> {
+        &self.reader
+    }
+
+    /// As `Reader::get`.
+    ///
+    /// # Safety
+    /// No other thread has used it since it was made, or since `lift`.
+    #[inline(always)]
+    pub(crate) unsafe fn get(&self, address: usize) -> Option<&E> {
+        if address >> LEAF_SHIFT != self.index.load(Relaxed) {
+            rarely();
+            self.leaf.store(self.reader.leaf(address)?.as_ptr(), Relaxed);
+            self.index.store(address >> LEAF_SHIFT, Relaxed);
+        }
+        // SAFETY: that is the address's leaf.
+        Some(unsafe { self.reader.entry(NonNull::new_unchecked(self.leaf.load(Relaxed)), address) })
+    }
+
+    /// Forgets the leaf.
+    pub(crate) fn lift(&self) {
+        self.index.store(usize::MAX, Relaxed);
+    }
+}
+
 impl<E: Entry, const SHIFT: u32> Reader<E, SHIFT> {
     /// # Safety
     /// The result is not used once the map is dropped.
-    pub(crate) unsafe fn copy(&self) -> Self {
-        Self(self.0)
+    pub(crate) unsafe fn finger(&self) -> Finger<E, SHIFT> {
+        Finger { reader: Self(self.0), index: usize::MAX.into(), leaf: AtomicPtr::default() }
     }
 
     #[inline(always)]
@@ -50,9 +85,21 @@ impl<E: Entry, const SHIFT: u32> Reader<E, SHIFT> {
     /// The entry for `address`; always there once `prepare` has covered it.
     #[inline(always)]
     pub(crate) fn get(&self, address: usize) -> Option<&E> {
-        let leaf = NonNull::new(self.root().get(address >> LEAF_SHIFT)?.load(Acquire))?;
+        // SAFETY: the leaf is this map's.
+        Some(unsafe { self.entry(self.leaf(address)?, address) })
+    }
+
+    #[inline(always)]
+    fn leaf(&self, address: usize) -> Option<NonNull<E>> {
+        NonNull::new(self.root().get(address >> LEAF_SHIFT)?.load(Acquire))
+    }
+
+    /// # Safety
+    /// `leaf` is one of this map's.
+    #[inline(always)]
+    unsafe fn entry(&self, leaf: NonNull<E>, address: usize) -> &E {
         // SAFETY: a leaf has an entry for each index of 32 - SHIFT bits, and lives as long as the map.
-        Some(unsafe { leaf.add(address as u32 as usize >> SHIFT).as_ref() })
+        unsafe { leaf.add(address as u32 as usize >> SHIFT).as_ref() }
     }
 }
 

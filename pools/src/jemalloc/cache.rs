@@ -6,7 +6,7 @@
 //! share the cache lines of blocks, and of their states.
 
 use super::classes::{CLASSES, block_size, tabled_class};
-use super::slab::{FREE, Granule, LIVE, Loose, MapReader, live_block};
+use super::slab::{FREE, Granule, LIVE, Loose, MapFinger, live_block};
 use crate::meta::Mapping;
 use crate::sync::{Gate, Inside, rarely};
 use std::mem::MaybeUninit;
@@ -84,7 +84,7 @@ pub struct Cache {
     pub(super) gate: Gate,
     /// Counts the owner's allocations.
     ticks: AtomicU32,
-    map: MapReader,
+    map: MapFinger,
     arena: AtomicU16,
     /// The bytes that all its stacks have room for.
     room: AtomicUsize,
@@ -97,7 +97,7 @@ pub(super) struct CacheBox(Mapping);
 
 impl CacheBox {
     /// Each class may get an equal share of `bytes`.
-    pub(super) fn new(bytes: usize, map: MapReader) -> Result<Self> {
+    pub(super) fn new(bytes: usize, map: MapFinger) -> Result<Self> {
         let most = |class| (bytes / CLASSES / size_in(class)).min(MAX_DEPTH);
         let mapping = Mapping::new(size_of::<Cache>() + bins().map(most).sum::<usize>() * size_of::<Loose>())?;
         let cache = mapping.start::<Cache>().as_ptr();
@@ -147,7 +147,9 @@ impl Cache {
     /// As for `take`, and for a free.
     #[inline(always)]
     pub unsafe fn put(&self, address: usize) -> bool {
-        let Some((granule, block)) = live_block(&self.map, address) else { return false };
+        // SAFETY: the finger was lifted when this thread got the cache.
+        let Some(granule) = (unsafe { self.map.get(address) }) else { return false };
+        let Some(block) = granule.live_block(address) else { return false };
         self.gate.enter_quickly().is_some_and(|inside| self.push(&inside, self.bin_for(granule), block))
     }
 
@@ -155,7 +157,9 @@ impl Cache {
         self.arena.load(Relaxed).into()
     }
 
-    pub(super) fn set_arena(&self, arena: usize) {
+    /// Readies it for a new thread.
+    pub(super) fn assign(&self, arena: usize) {
+        self.map.lift();
         self.arena.store(arena as u16, Relaxed);
     }
 
@@ -168,7 +172,7 @@ impl Cache {
     /// The size of the live block that starts at `address`.
     #[inline(always)]
     pub fn usable(&self, address: usize) -> Option<usize> {
-        live_block(&self.map, address)?.0.block_size()
+        live_block(self.map.reader(), address)?.0.block_size()
     }
 
     #[inline(always)]

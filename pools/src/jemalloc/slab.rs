@@ -7,19 +7,20 @@
 use super::classes::{GRANULE_SHIFT, LARGE, block_size, blocks_per_slab};
 use crate::fit::NodeId;
 use crate::ids::Id;
-use crate::page_map::{Entry, PageMap, Reader};
+use crate::page_map::{Entry, Finger, PageMap, Reader};
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicPtr, AtomicU8, AtomicU16, AtomicU32, AtomicU64, AtomicUsize};
 
 pub(super) type Map = PageMap<Granule, GRANULE_SHIFT>;
 pub(super) type MapReader = Reader<Granule, GRANULE_SHIFT>;
+pub(super) type MapFinger = Finger<Granule, GRANULE_SHIFT>;
 
 /// The live block that starts at `address`.
 #[inline(always)]
 pub(super) fn live_block(map: &MapReader, address: usize) -> Option<(&Granule, Loose)> {
     let granule = map.get(address)?;
-    granule.block(address).filter(|block| block.state().load(Relaxed) == LIVE).map(|block| (granule, block))
+    Some((granule, granule.live_block(address)?))
 }
 
 /// A block's state. One that is in a slab or a cache is `FREE`.
@@ -70,6 +71,11 @@ impl Granule {
         ((product as u64) < reciprocal).then(|| unsafe {
             Loose { address, state: NonNull::new_unchecked(self.states.load(Relaxed)).add((product >> 64) as usize) }
         })
+    }
+
+    #[inline(always)]
+    pub(super) fn live_block(&self, address: usize) -> Option<Loose> {
+        self.block(address).filter(|block| block.state().load(Relaxed) == LIVE)
     }
 
     #[inline(always)]

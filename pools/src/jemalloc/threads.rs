@@ -119,13 +119,13 @@ impl Threads {
         let (slot, index) = (vacant()?, caches.iter().position(|entry| !entry.is_used).unwrap_or(caches.len()));
         if index == caches.len() {
             // SAFETY: the pool has both the map and its caches, and uses neither once it is being dropped.
-            let cache = CacheBox::new(self.cache_bytes, unsafe { map.copy() }).ok()?;
+            let cache = CacheBox::new(self.cache_bytes, unsafe { map.finger() }).ok()?;
             caches.push(Entry { cache, is_used: false, slot: 0, seen_ticks: 0 }).ok()?;
             self.count.store(caches.len(), Relaxed);
         }
         caches[index].is_used = true;
         caches[index].slot = (std::ptr::from_ref(slot).addr() - self.slots().as_ptr().addr()) / size_of::<Slot>();
-        caches[index].cache.set_arena(index % arenas);
+        caches[index].cache.assign(index % arenas);
         slot.cache.store(caches[index].cache.as_ptr().as_ptr(), Relaxed);
         slot.thread.store(thread(), Relaxed);
         slot.cache_of(thread())
