@@ -127,3 +127,13 @@ fn a_thread_does_not_reuse_another_arenas_blocks() {
         });
     });
 }
+
+#[test]
+fn a_thread_that_seldom_runs_out_caches_little() {
+    let pool = on_os(PoolParams::new(PoolKind::Jemalloc));
+    for _ in 0..12 {
+        [0; 2].map(|_| pool.alloc(1024, 0).unwrap()).into_iter().for_each(|block| unsafe { pool.free(block) }.unwrap());
+        std::thread::sleep(std::time::Duration::from_millis(15));
+    }
+    assert!(figure(&pool, "thread_cache_bytes") <= 1024);
+}

@@ -1,6 +1,7 @@
 //! A thread's cache: one stack of free blocks for each class.
 //!
-//! Each stack starts with no room, and gets more when it runs empty or full. So a thread caches only what it keeps using.
+//! Each stack starts with no room, and gets more when it often runs empty or full. So a thread caches only what it keeps using.
+//! A stack that grows moves to the end of those in use, so that shallow ones share pages.
 //!
 //! Another arena's blocks gather in stacks of their own, only to go home. If they were used again here, threads would come to
 //! share the cache lines of blocks, and of their states.
@@ -12,15 +13,17 @@ use crate::sync::{Gate, Inside, rarely};
 use std::mem::MaybeUninit;
 use std::num::NonZeroUsize;
 use std::ptr::NonNull;
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU16, AtomicU32, AtomicUsize};
-use umpool_providers::Result;
+use umpool_providers::{Result, sys};
 
 const MAX_DEPTH: usize = 512;
 /// Added to a class, it gives the bin for other arenas' blocks.
 const FOREIGN: usize = 128;
 /// One allocation in this many takes the slow path, which looks at the clock.
 const TICKS: u32 = 128;
+/// This many misses in one step of the coarse clock earn a stack more room.
+const OFTEN: u16 = 4;
 
 /// The bins that can have room.
 pub(super) fn bins() -> impl Iterator<Item = usize> {
@@ -58,23 +61,37 @@ impl Batch {
 }
 
 /// The blocks from `bottom` up to `top` are cached, and there is room up to `end`. All are null in an unused bin.
+///
+/// They are atomic only so that statistics can read them. A fork that cuts a move short leaves them out of order, which reads as
+/// empty or full.
 #[repr(C, align(32))]
 struct Bin {
-    /// Atomic only so that statistics can read it.
     top: AtomicPtr<Loose>,
-    bottom: *mut Loose,
+    bottom: AtomicPtr<Loose>,
     end: AtomicPtr<Loose>,
     /// The most room that it may get.
-    most: usize,
+    most: u16,
+    /// How often it has run empty or full, since the coarse clock came to this time.
+    misses: AtomicU16,
+    missed_ms: AtomicU32,
 }
 
 impl Bin {
+    /// Notes a miss, and says whether they come so often that more room would save time.
+    fn misses_often(&self) -> bool {
+        let now_ms = sys::coarse_millis() as u32;
+        let misses = if self.missed_ms.load(Relaxed) == now_ms { self.misses.load(Relaxed) + 1 } else { 1 };
+        self.missed_ms.store(now_ms, Relaxed);
+        self.misses.store(misses % OFTEN, Relaxed);
+        misses == OFTEN
+    }
+
     fn len(&self) -> usize {
-        (self.top.load(Relaxed).addr() - self.bottom.addr()) / size_of::<Loose>()
+        self.top.load(Acquire).addr().saturating_sub(self.bottom.load(Relaxed).addr()) / size_of::<Loose>()
     }
 
     fn depth(&self) -> usize {
-        (self.end.load(Relaxed).addr() - self.bottom.addr()) / size_of::<Loose>()
+        self.end.load(Relaxed).addr().saturating_sub(self.bottom.load(Relaxed).addr()) / size_of::<Loose>()
     }
 }
 
@@ -88,6 +105,9 @@ pub struct Cache {
     arena: AtomicU16,
     /// The bytes that all its stacks have room for.
     room: AtomicUsize,
+    /// The places for stacks, and how many of them have been used.
+    places: NonNull<[Loose]>,
+    used: AtomicUsize,
     /// One for each value of a class byte, so that indexing needs no check. Only those of `bins` are ever touched.
     bins: [Bin; 256],
 }
@@ -99,15 +119,15 @@ impl CacheBox {
     /// Each class may get an equal share of `bytes`.
     pub(super) fn new(bytes: usize, map: MapFinger) -> Result<Self> {
         let most = |class| (bytes / CLASSES / size_in(class)).min(MAX_DEPTH);
-        let mapping = Mapping::new(size_of::<Cache>() + bins().map(most).sum::<usize>() * size_of::<Loose>())?;
+        // The depths that a stack outgrows add up to less than 4/3 of its last.
+        let places = bins().map(most).sum::<usize>() * 7 / 3;
+        let mapping = Mapping::new(size_of::<Cache>() + places * size_of::<Loose>())?;
         let cache = mapping.start::<Cache>().as_ptr();
         // SAFETY: the mapping has room for the cache and every stack, and zeros are valid for the other fields.
         unsafe {
-            let mut bottom = cache.add(1).cast::<Loose>();
-            for class in bins() {
-                (*cache).bins[class] = Bin { top: bottom.into(), bottom, end: bottom.into(), most: most(class) };
-                bottom = bottom.add(most(class));
-            }
+            bins().for_each(|class| (*cache).bins[class].most = most(class) as u16);
+            (&raw mut (*cache).places)
+                .write(NonNull::slice_from_raw_parts(mapping.start::<Cache>().add(1).cast(), places));
             (&raw mut (*cache).gate).write(Gate::new());
             (&raw mut (*cache).map).write(map);
         }
@@ -184,16 +204,28 @@ impl Cache {
         self.room.load(Relaxed)
     }
 
-    /// Gives a stack four times the room, if `may_have` agrees to the bytes before and after. Says whether it has.
+    /// Gives a stack that often misses four times the room, if `may_have` agrees to the bytes before and after. Says whether it has.
     #[inline]
     pub(super) fn widen(&self, _: &Inside<'_>, class: usize, may_have: impl FnOnce(usize, usize) -> bool) -> bool {
         let bin = self.bin(class);
-        let depth = (bin.depth() * 4).max(1).min(bin.most);
+        let (len, used) = (bin.len(), self.used.load(Relaxed));
+        let depth = (bin.depth() * 4).max(1).min(bin.most.into()).max(len);
         let room = self.room() + (depth - bin.depth()) * size_in(class);
-        let widens = depth > bin.depth() && may_have(self.room(), room);
+        let widens = depth > bin.depth()
+            && (depth == 1 || bin.misses_often())
+            && used + depth <= self.places.len()
+            && may_have(self.room(), room);
         if widens {
             self.room.store(room, Relaxed);
-            bin.end.store(bin.bottom.wrapping_add(depth), Relaxed);
+            self.used.store(used + depth, Relaxed);
+            // SAFETY: the owner is inside, and the new places are unused, above the old ones, and at least `len`.
+            unsafe {
+                let bottom = self.places.cast::<Loose>().add(used).as_ptr();
+                bottom.copy_from_nonoverlapping(bin.bottom.load(Relaxed), len);
+                bin.bottom.store(bottom, Release);
+                bin.top.store(bottom.add(len), Release);
+                bin.end.store(bottom.add(depth), Release);
+            }
         }
         widens
     }
@@ -203,7 +235,9 @@ impl Cache {
     /// # Safety
     /// As for `spill`, and every stack is empty.
     pub(super) unsafe fn narrow(&self) -> usize {
-        bins().map(|bin| self.bin(bin)).for_each(|bin| bin.end.store(bin.bottom, Relaxed));
+        let pointers = bins().map(|bin| self.bin(bin)).flat_map(|bin| [&bin.top, &bin.bottom, &bin.end]);
+        pointers.for_each(|pointer| pointer.store(std::ptr::null_mut(), Relaxed));
+        self.used.store(0, Relaxed);
         self.room.swap(0, Relaxed)
     }
 
@@ -217,7 +251,7 @@ impl Cache {
     pub(super) fn pop(&self, _: &Inside<'_>, class: usize) -> Option<NonZeroUsize> {
         let bin = self.bin(class);
         let top = bin.top.load(Relaxed);
-        if top == bin.bottom {
+        if top <= bin.bottom.load(Relaxed) {
             return None;
         }
         // SAFETY: the owner is inside, the stack is not empty, and no block has address 0.
@@ -234,7 +268,7 @@ impl Cache {
     pub(super) fn push(&self, _: &Inside<'_>, class: usize, block: Loose) -> bool {
         let bin = self.bin(class);
         let top = bin.top.load(Relaxed);
-        if top == bin.end.load(Relaxed) {
+        if top >= bin.end.load(Relaxed) {
             return false;
         }
         block.state().store(FREE, Relaxed);
@@ -274,16 +308,16 @@ impl Cache {
     #[inline]
     pub(super) unsafe fn spill(&self, class: usize, count: usize, batch: &mut Batch) {
         let bin = self.bin(class);
-        let (len, count) = (bin.len(), count.min(bin.len()));
+        let (bottom, len, count) = (bin.bottom.load(Relaxed), bin.len(), count.min(bin.len()));
         if count > 0 {
             // The stack reads as empty meanwhile, so a fork may lose these blocks but never doubles one.
-            bin.top.store(bin.bottom, Relaxed);
+            bin.top.store(bottom, Relaxed);
             std::sync::atomic::fence(Release);
             // SAFETY: nobody else touches the stack, and a batch holds as many blocks as any stack.
             unsafe {
-                bin.bottom.copy_to_nonoverlapping(batch.blocks.as_mut_ptr().cast(), count);
-                bin.bottom.copy_from(bin.bottom.add(count), len - count);
-                bin.top.store(bin.bottom.add(len - count), Release);
+                bottom.copy_to_nonoverlapping(batch.blocks.as_mut_ptr().cast(), count);
+                bottom.copy_from(bottom.add(count), len - count);
+                bin.top.store(bottom.add(len - count), Release);
             }
             batch.len = count;
         }
