@@ -56,6 +56,8 @@ pub(in crate::stream) struct Frames {
     table: Lock<Table>,
     /// Read by each call that adds a mapping, so that a sleep can wait for those.
     adding: RwLock<()>,
+    /// Held while loose pages are destroyed, so that no caller returns while another still has one of its pages.
+    destroying: Lock<()>,
 }
 
 fn size_of_pages(pages: &[Page]) -> usize {
@@ -108,7 +110,7 @@ impl Table {
 /// Pages.
 impl Frames {
     pub(super) fn new(source: Arc<Source>) -> Self {
-        Self { source, table: Lock::new(Table::default()), adding: RwLock::new(()) }
+        Self { source, table: Lock::new(Table::default()), adding: RwLock::new(()), destroying: Lock::new(()) }
     }
 
     pub(super) fn driver(&self) -> Result<&dyn Pages> {
@@ -138,6 +140,7 @@ impl Frames {
 
     /// Destroys the device's pages that are in no frame, and the host's if asked.
     pub(in crate::stream) fn destroy_loose(&self, hosts_too: bool) -> Result<()> {
+        let _turn = self.destroying.lock_unless_mine();
         let next = || {
             let loose = &mut self.table.lock().loose;
             loose.iter().rposition(|loose| hosts_too || !loose.is_on_host).map(|index| loose.swap_remove(index))
