@@ -126,5 +126,9 @@ unsafe impl Pool for Checked {
         Stats { live_bytes: stats.live_bytes.saturating_sub(stats.live_blocks * GUARD), ..stats }
     }
 
+    fn trim(&self, keep_bytes: usize) -> Result<()> {
+        self.0.trim(keep_bytes)
+    }
+
     forward!(0);
 }

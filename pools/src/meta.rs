@@ -1,5 +1,6 @@
 //! Memory for metadata, straight from the OS, so that a pool can serve as the global allocator.
 
+use allocator_api2::alloc::{AllocError, Allocator, Layout};
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 use umpool_providers::{Error, ErrorKind, Result, sys};
@@ -15,6 +16,26 @@ pub(crate) fn check_heap() -> Result<()> {
 
 pub(crate) fn no_heap() -> Error {
     Error::new(ErrorKind::OutOfMemory, "the process has no room for the pool's books")
+}
+
+/// A hash map that is apart from the heap. Grow it with `try_reserve`.
+pub(crate) type MetaMap<K, V> = hashbrown::HashMap<K, V, rustc_hash::FxBuildHasher, Mappings>;
+
+/// Makes each block a mapping of its own.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Mappings;
+
+// SAFETY: a mapping stays until it is given back, whichever value of this type made it.
+unsafe impl Allocator for Mappings {
+    fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
+        let start = sys::map(layout.size().max(1), layout.align()).map_err(|_| AllocError)?;
+        Ok(NonNull::slice_from_raw_parts(start, layout.size()))
+    }
+
+    unsafe fn deallocate(&self, start: NonNull<u8>, layout: Layout) {
+        // SAFETY: the caller gives up a mapping of that size.
+        let _ = unsafe { sys::unmap(start, layout.size().max(1)) };
+    }
 }
 
 /// A vector whose growth can fail.
@@ -63,6 +84,18 @@ impl<T> MetaVec<T> {
         self.len = last;
         // SAFETY: the item is initialised, and no longer counted.
         unsafe { self.items.add(last).read() }
+    }
+
+    /// Removes every item, and keeps the memory.
+    pub(crate) fn clear(&mut self)
+    where
+        T: Copy,
+    {
+        self.len = 0;
+    }
+
+    pub(crate) fn capacity(&self) -> usize {
+        self.bytes / size_of::<T>()
     }
 
     pub(crate) fn bytes(&self) -> usize {

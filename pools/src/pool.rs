@@ -81,13 +81,12 @@ pub(crate) unsafe fn move_block_on<P: Pool + ?Sized>(
     }
 }
 
-/// For a pool around another, in the field `$inner`: passes on the methods that touch no block's life or size.
+/// For a pool around another, in the field `$inner`: passes on the methods that no such pool adds to.
 macro_rules! forward {
     ($inner:tt) => {
         forward! { $inner:
             fn kind() -> &'static str;
             fn provider() -> &Arc<dyn Provider>;
-            fn trim(keep_bytes: usize) -> Result<()>;
             fn set_limit(limit_bytes: Option<usize>) -> Result<()>;
             fn reset_peaks() -> ();
             fn on_out_of_memory(handler: OutOfMemoryHandler) -> Result<()>;

@@ -15,6 +15,7 @@
 #include <new>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 static std::string early(1000, 'x');
@@ -52,15 +53,25 @@ static void edges() {
     }
 }
 
-static void trims() {
+static void trims(size_t most_kept) {
   std::vector<void *> blocks(200000);
   size_t before = resident(), used = mallinfo2().uordblks;
   for (void *&block : blocks) block = memset(malloc(1000), 1, 1000);
   assert(mallinfo2().uordblks >= used + 190 * MIB);
   void *last = malloc(1000);
   for (void *block : blocks) free(block);
-  assert(malloc_trim(0) == 1 && resident() < before + 20 * MIB);
+  assert(malloc_trim(0) == 1);
+  assert(resident() < before + most_kept);
   free(last);
+}
+
+// Takes small blocks until there are none, gives them back, and prints their MiB.
+static void fill() {
+  size_t count = 0;
+  void *last = nullptr;
+  for (void *block; (block = malloc(128)); last = block, count++) *static_cast<void **>(block) = last;
+  while (last) free(std::exchange(last, *static_cast<void **>(last)));
+  printf("%zu\n", count * 128 / MIB);
 }
 
 static void cpp() {
@@ -112,5 +123,7 @@ int main(int count, char **arguments) {
   else if (only == "inside") free(block + 16);
   else if (only == "stale") free(block), block = static_cast<char *>(realloc(block, 1000));
   else if (only == "limit") assert(malloc(90 * MIB)), FAILS(malloc(20 * MIB), ENOMEM);
-  else edges(), trims(), cpp(), threads_forks_and_libraries(arguments[0]);
+  else if (only == "fill") fill();
+  else if (only == "trim") trims(8 * MIB);
+  else edges(), trims(20 * MIB), cpp(), threads_forks_and_libraries(arguments[0]);
 }

@@ -30,6 +30,16 @@ test "$(pooled --config pools.toml grep -c bind:0 /proc/self/numa_maps)" -gt 0
 config "" "trace = 'trace-{pid}.csv'"
 pooled --config pools.toml ./meaning
 grep -q '"allocations": [0-9]\{6\}' <<<"$(umpool replay --json trace-*.csv)"
+pooled --config pools.toml ./meaning trim
+
+# A trace takes nothing from the heap that it records, and the program outlives a trace that has no more room.
+for events in 0 1000; do
+  config "" $'limit = "60MiB"\ntrace = "full.csv"\nflight_recorder = '$events
+  test "$(pooled --config pools.toml ./meaning fill)" -ge 59
+  grep -q ',allocate failure,0x0,128,' full.csv
+  config "" $'trace = "full.csv"\nflight_recorder = '$events
+  test "$(pooled --config pools.toml sh -c 'ulimit -v 150000 && exec ./meaning fill' 2>errors)" -ge 20
+done
 
 config "" "kind = 'disjoint'"
 test "$(pooled --config pools.toml true 2>errors || echo $?)" = 2

@@ -24,6 +24,9 @@ pub(super) struct Entry {
     pub action: Action,
 }
 
+/// What a row needs while it is made: the longest, and the eight bytes that are written at once.
+pub(super) const ROW_ROOM: usize = 128;
+
 /// 1 in each byte.
 const ONES: u64 = u64::MAX / 255;
 
@@ -46,9 +49,6 @@ struct Row<'a> {
 }
 
 impl Row<'_> {
-    /// The longest row, and the eight bytes that `group` writes at once.
-    const ROOM: usize = 128;
-
     #[inline(always)]
     fn text(&mut self, text: &[u8]) {
         self.bytes[self.len..self.len + text.len()].copy_from_slice(text);
@@ -85,8 +85,8 @@ impl Row<'_> {
 impl Entry {
     pub(super) fn append_to(self, text: &mut Vec<u8>) {
         let (start, seconds) = (text.len(), self.time / 1_000_000);
-        text.extend_from_slice(&[0; Row::ROOM]);
-        let mut row = Row { bytes: &mut text[start..][..Row::ROOM], len: 0 };
+        text.extend_from_slice(&[0; ROW_ROOM]);
+        let mut row = Row { bytes: &mut text[start..][..ROW_ROOM], len: 0 };
         row.number::<10>(self.thread.into(), 1, b",");
         row.number::<10>(seconds / 3600, 2, b":");
         let [minutes, seconds] = [seconds / 60 % 60, seconds % 60].map(|part| part as u8);

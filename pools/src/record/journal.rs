@@ -1,114 +1,116 @@
 //! Turns events into rows of a file: all of them, or the latest when the pool runs out.
 
-use super::entry::{Action, Entry, HEADER};
-use rustc_hash::FxHashMap;
-use std::collections::VecDeque;
-use std::fs::{File, TryLockError};
-use std::io::{self, Seek, Write};
+use super::entry::{Action, Entry};
+use super::sheet::Sheet;
+use crate::meta::{MetaMap, MetaVec};
+use std::io;
 use std::path::PathBuf;
-use umpool_providers::{Error, Result};
+use umpool_providers::Result;
 
-/// Text is written in pieces that stay in the processor's cache.
-const PIECE: usize = 256 << 10;
+/// A table with room for this many blocks is not worth shrinking.
+const SMALL_TABLE: usize = 16 << 10;
+
+/// The allocation of each live block.
+type Live = MetaMap<usize, Entry>;
 
 pub(super) struct Journal {
-    path: PathBuf,
-    file: File,
-    text: Vec<u8>,
-    /// The allocation of each live block.
-    live: FxHashMap<usize, Entry>,
+    sheet: Sheet,
+    live: Live,
     time_us: u64,
     /// How many events a flight recorder keeps, or 0.
     capacity: usize,
-    latest: VecDeque<Entry>,
+    /// Once it is full, a ring that starts at `oldest`.
+    latest: MetaVec<Entry>,
+    oldest: usize,
+}
+
+fn no_room<E>(_: E) -> io::Error {
+    io::ErrorKind::OutOfMemory.into()
+}
+
+/// A copy with room for `more` blocks.
+fn copy_of(live: &Live, more: usize) -> io::Result<Live> {
+    let mut copy = Live::default();
+    copy.try_reserve(live.len() + more).map_err(no_room)?;
+    copy.extend(live.iter());
+    Ok(copy)
+}
+
+fn insert(live: &mut Live, allocation: Entry) -> io::Result<()> {
+    live.try_reserve(1).map_err(no_room)?;
+    live.insert(allocation.address, allocation);
+    Ok(())
 }
 
 impl Journal {
     pub(super) fn open(path: PathBuf, capacity: usize) -> Result<Self> {
-        let refuse = |why: &dyn std::fmt::Display| Error::input(format!("cannot record to {}: {why}", path.display()));
-        let file = File::options().append(true).create(true).open(&path).map_err(|error| refuse(&error))?;
-        if file.metadata().is_ok_and(|about| about.is_file()) {
-            if let Err(TryLockError::WouldBlock) = file.try_lock() {
-                return Err(refuse(&"another pool is recording to it; put {pid} or {device} in the name"));
-            } else if capacity == 0 {
-                file.set_len(0).map_err(|error| refuse(&error))?;
-            }
-        }
-        let text = if capacity == 0 { HEADER.to_vec() } else { Vec::new() };
-        Ok(Self { path, file, text, live: FxHashMap::default(), time_us: 0, capacity, latest: VecDeque::new() })
+        let sheet = Sheet::open(path, capacity == 0)?;
+        Ok(Self { sheet, live: Live::default(), time_us: 0, capacity, latest: MetaVec::new(), oldest: 0 })
     }
 
-    /// A child may have the file open too, and would keep its lock.
-    pub(super) fn close(self) {
-        let _ = self.file.unlock();
+    /// Gives the file's path.
+    pub(super) fn close(self) -> PathBuf {
+        self.sheet.close()
     }
 
-    /// After a failure, gives the warning to log.
-    pub(super) fn write(&mut self, entries: impl Iterator<Item = Entry>) -> Result<(), String> {
-        self.write_entries(entries).map_err(|error| format!("the trace {} has stopped: {error}", self.path.display()))
+    pub(super) fn write(&mut self, mut entries: impl Iterator<Item = Entry>) -> io::Result<()> {
+        let noted = entries.try_for_each(|entry| self.note(entry));
+        noted.and(self.sheet.flush())
     }
 
-    fn write_entries(&mut self, entries: impl Iterator<Item = Entry>) -> io::Result<()> {
-        for mut entry in entries {
-            match entry.action {
-                Action::Allocate => drop(self.live.insert(entry.address, entry)),
-                // A free that matches nothing was refused by the pool.
-                Action::Free | Action::FreeOwned => {
-                    let Some(allocation) = self.live.remove(&entry.address) else { continue };
-                    let stream = if entry.action == Action::Free { entry.stream } else { allocation.stream };
-                    entry = Entry { size: allocation.size, stream, action: Action::Free, ..entry };
-                }
-                Action::Failure => {}
+    fn note(&mut self, mut entry: Entry) -> io::Result<()> {
+        match entry.action {
+            Action::Allocate => insert(&mut self.live, entry)?,
+            // A free that matches nothing was refused by the pool.
+            Action::Free | Action::FreeOwned => {
+                let Some(allocation) = self.live.remove(&entry.address) else { return Ok(()) };
+                let stream = if entry.action == Action::Free { entry.stream } else { allocation.stream };
+                entry = Entry { size: allocation.size, stream, action: Action::Free, ..entry };
             }
-            // Threads read the clock just before they join the queue.
-            self.time_us = self.time_us.max(entry.time);
-            entry.time = self.time_us;
-            if self.capacity == 0 {
-                entry.append_to(&mut self.text)
-            } else {
-                self.remember(entry)
-            }
-            if self.text.len() >= PIECE {
-                self.write_text()?;
-            }
+            Action::Failure => {}
         }
-        self.write_text()
+        // Threads read the clock just before they join the queue.
+        self.time_us = self.time_us.max(entry.time);
+        entry.time = self.time_us;
+        if self.capacity == 0 { self.sheet.add(entry) } else { self.remember(entry) }
     }
 
-    fn remember(&mut self, entry: Entry) {
-        if self.latest.len() == self.capacity {
-            self.latest.pop_front();
+    fn remember(&mut self, entry: Entry) -> io::Result<()> {
+        if self.latest.len() < self.capacity {
+            self.latest.push(entry).map_err(no_room)?;
+        } else {
+            self.latest[self.oldest] = entry;
+            self.oldest = (self.oldest + 1) % self.capacity;
         }
-        self.latest.push_back(entry);
-        if entry.action != Action::Failure {
-            return;
-        }
+        if entry.action == Action::Failure { self.write_latest() } else { Ok(()) }
+    }
+
+    fn write_latest(&mut self) -> io::Result<()> {
+        self.latest.rotate_left(std::mem::take(&mut self.oldest));
         // Undoing the latest events leaves the blocks that were live before them.
-        let mut earlier = self.live.clone();
+        let mut before = copy_of(&self.live, 0)?;
         for &entry in self.latest.iter().rev() {
             match entry.action {
-                Action::Free => earlier.insert(entry.address, Entry { action: Action::Allocate, ..entry }),
-                _ => earlier.remove(&entry.address),
-            };
+                Action::Free => insert(&mut before, Entry { action: Action::Allocate, ..entry })?,
+                _ => drop(before.remove(&entry.address)),
+            }
         }
-        let mut earlier: Vec<_> = earlier.into_values().collect();
+        let mut earlier = MetaVec::new();
+        before.into_values().try_for_each(|entry| earlier.push(entry)).map_err(no_room)?;
         earlier.sort_unstable_by_key(|entry| (entry.time, entry.address));
-        self.text = HEADER.to_vec();
+        self.sheet.start_over();
         let time = self.latest[0].time;
-        let all = earlier.into_iter().map(|entry| Entry { time, ..entry }).chain(self.latest.iter().copied());
-        all.for_each(|entry| entry.append_to(&mut self.text));
+        let mut all = earlier.iter().map(|&entry| Entry { time, ..entry }).chain(self.latest.iter().copied());
+        all.try_for_each(|entry| self.sheet.add(entry))
     }
 
-    fn write_text(&mut self) -> io::Result<()> {
-        if self.text.is_empty() {
-            return Ok(());
-        } else if self.capacity > 0 {
-            // A pipe cannot be emptied, and simply gets each record in turn.
-            let _ = self.file.set_len(0);
+    /// Moves to a smaller table if most of this one is unused, and there is room to.
+    pub(super) fn shrink(&mut self) {
+        let slots = self.live.allocation_size() / size_of::<(usize, Entry)>();
+        if slots > SMALL_TABLE.max(8 * self.live.len())
+            && let Ok(smaller) = copy_of(&self.live, self.live.len())
+        {
+            self.live = smaller;
         }
-        let whole_rows = self.file.seek(io::SeekFrom::End(0));
-        let written = self.file.write_all(&self.text);
-        self.text.clear();
-        written.inspect_err(|_| drop(whole_rows.and_then(|len| self.file.set_len(len))))
     }
 }

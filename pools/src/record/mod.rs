@@ -1,9 +1,12 @@
 //! Recording a pool's allocations in the layout of RMM's log.
+//!
+//! The pool may be the process's heap, and may be full. So a trace that is running takes nothing from the heap.
 
 mod clock;
 mod entry;
 mod journal;
 mod queue;
+mod sheet;
 
 use crate::inside::Inside;
 use crate::pool::forward;
@@ -17,8 +20,8 @@ use umpool_providers::{Error, ErrorKind, Keep, Provider, Result, Stream};
 
 /// Puts a trace on a pool, for `umpool replay`, `report` and `tune`, or for RMM's tools.
 ///
-/// The file is written every 10 ms, so a crash loses no more than that. If it cannot be written, as on a full disk,
-/// the trace stops with a warning and the pool goes on. A forked child records nothing.
+/// The file is written every 10 ms, so a crash loses no more than that. If it cannot be written, as on a full disk, or
+/// the system has no memory for it, the trace stops with a warning and the pool goes on. A forked child records nothing.
 ///
 /// ```
 /// # use umpool_pools::{PoolKind, PoolParams, Recorder};
@@ -217,6 +220,11 @@ unsafe impl Pool for Recorded {
 
     fn usable_size(&self, ptr: NonNull<u8>) -> Result<usize> {
         self.pool.usable_size(ptr)
+    }
+
+    fn trim(&self, keep_bytes: usize) -> Result<()> {
+        self.queue.trim();
+        self.pool.trim(keep_bytes)
     }
 
     forward!(pool);

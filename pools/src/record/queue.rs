@@ -3,7 +3,9 @@
 use super::clock::Clock;
 use super::entry::{Action, Entry};
 use super::journal::Journal;
+use crate::meta::MetaVec;
 use crate::sync::{Lock, platform::seat};
+use std::io;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, Mutex, OnceLock, Weak};
 use std::thread::Thread;
@@ -28,24 +30,40 @@ static QUEUES: LazyLock<Lock<Vec<Weak<Queue>>>> = LazyLock::new(|| {
 });
 
 pub(super) struct Queue {
-    waiting: Lock<Vec<Entry>>,
+    waiting: Lock<MetaVec<Entry>>,
     clock: Clock,
     origin: Origin,
     is_stopped: AtomicBool,
     writer: OnceLock<Thread>,
     /// With the vector that `waiting` is swapped for. Locked before `waiting`, and never in a forked child.
-    journal: Mutex<Option<(Journal, Vec<Entry>)>>,
+    journal: Mutex<Option<(Journal, MetaVec<Entry>)>>,
+}
+
+/// The kernel's number for the calling thread. Asking costs a system call, so its seat keeps the answer.
+fn thread_id() -> u32 {
+    let Some(seat) = seat() else { return sys::thread_id() };
+    if seat.kernel_id.load(Relaxed) == 0 {
+        seat.kernel_id.store(sys::thread_id(), Relaxed);
+    }
+    seat.kernel_id.load(Relaxed)
+}
+
+fn shrink(journal: &mut Journal, written: &mut MetaVec<Entry>) {
+    journal.shrink();
+    if written.capacity() > 2 * BATCH {
+        *written = MetaVec::new();
+    }
 }
 
 impl Queue {
     pub(super) fn start(journal: Journal) -> Result<Arc<Self>> {
         let queue = Arc::new(Self {
-            waiting: Lock::new(Vec::new()),
+            waiting: Lock::new(MetaVec::new()),
             clock: Clock::start(),
             origin: Origin::here(),
             is_stopped: AtomicBool::new(false),
             writer: OnceLock::new(),
-            journal: Mutex::new(Some((journal, Vec::new()))),
+            journal: Mutex::new(Some((journal, MetaVec::new()))),
         });
         let shared = queue.clone();
         let writer = sys::spawn("umpool-trace", move || {
@@ -66,48 +84,53 @@ impl Queue {
     }
 
     pub(super) fn push(&self, action: Action, address: usize, size: usize, stream: Stream) {
-        self.recording(|thread| self.add(Entry { time: self.clock.ticks(), address, size, stream, thread, action }));
-    }
-
-    /// Gives `work` the thread's id. The pool may be the process's heap, so what recording allocates is not recorded.
-    fn recording(&self, work: impl FnOnce(u32)) {
-        let Some(seat) = seat().filter(|seat| self.is_on() && !seat.is_recording.load(Relaxed)) else { return };
-        if seat.kernel_id.load(Relaxed) == 0 {
-            seat.kernel_id.store(sys::thread_id(), Relaxed);
+        if !self.is_on() {
+            return;
         }
-        seat.is_recording.store(true, Relaxed);
-        work(seat.kernel_id.load(Relaxed));
-        seat.is_recording.store(false, Relaxed);
-    }
-
-    fn add(&self, entry: Entry) {
+        let entry = Entry { time: self.clock.ticks(), address, size, stream, thread: thread_id(), action };
         let mut waiting = self.waiting.lock();
-        waiting.push(entry);
-        let count = waiting.len();
+        let count = waiting.push(entry).map(|()| waiting.len());
         drop(waiting);
         match count {
-            BATCH => self.writer.get().into_iter().for_each(Thread::unpark),
-            BACKLOG.. => self.write(),
-            _ => {}
+            Ok(BATCH) => self.writer.get().into_iter().for_each(Thread::unpark),
+            Ok(BACKLOG..) => self.flush(),
+            Ok(_) => {}
+            Err(_) => self.write(|_, _| Err(io::ErrorKind::OutOfMemory.into())),
         }
     }
 
+    /// Writes what is waiting. Once a burst is over, its memory goes back.
     pub(super) fn flush(&self) {
-        self.recording(|_| self.write());
+        self.write(|journal, batch| {
+            (batch.len() < BATCH).then(|| shrink(journal, batch));
+            Ok(())
+        });
     }
 
-    fn write(&self) {
-        let mut open = lock(&self.journal);
+    /// Gives that memory back now, from each of the two vectors in turn.
+    pub(super) fn trim(&self) {
+        for _ in 0..2 {
+            self.write(|journal, batch| {
+                shrink(journal, batch);
+                Ok(())
+            });
+        }
+    }
+
+    /// Writes what is waiting, and passes that to `then`. An error from either stops the trace.
+    fn write(&self, then: impl FnOnce(&mut Journal, &mut MetaVec<Entry>) -> io::Result<()>) {
+        let Some(mut open) = self.is_on().then(|| lock(&self.journal)) else { return };
         let Some((journal, batch)) = &mut *open else { return };
+        batch.clear();
         std::mem::swap(batch, &mut self.waiting.visit());
         let microseconds = self.clock.scale();
-        if let Err(warning) =
-            journal.write(batch.drain(..).map(|entry| Entry { time: microseconds(entry.time), ..entry }))
-        {
+        let written = journal.write(batch.iter().map(|&entry| Entry { time: microseconds(entry.time), ..entry }));
+        if let Err(error) = written.and_then(|()| then(journal, batch)) {
             self.is_stopped.store(true, Relaxed);
-            *open = None;
+            let journal = open.take().map(|(journal, _)| journal);
             drop(open);
-            log::warn!("{warning}");
+            *self.waiting.visit() = MetaVec::new();
+            journal.map(Journal::close).inspect(|path| log::warn!("the trace {} has stopped: {error}", path.display()));
         }
     }
 
@@ -116,7 +139,7 @@ impl Queue {
         self.flush();
         if self.is_on() {
             self.is_stopped.store(true, Relaxed);
-            lock(&self.journal).take().into_iter().for_each(|(journal, _)| journal.close());
+            lock(&self.journal).take().map(|(journal, _)| journal.close());
         }
     }
 }

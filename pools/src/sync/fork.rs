@@ -40,7 +40,6 @@ extern "C" fn in_child() {
     for seat in seats().filter(|seat| seat.thread.load(Relaxed) != thread()) {
         seat.holding.store(0, Relaxed);
         seat.depth.store(0, Relaxed);
-        seat.is_recording.store(false, Relaxed);
         seat.thread.store(0, Relaxed);
     }
     seats().for_each(|seat| seat.kernel_id.store(0, Relaxed));

@@ -53,9 +53,8 @@ pub(crate) struct Seat {
     pub holding: AtomicUsize,
     /// How many locks it holds in the ordinary way.
     pub depth: AtomicU32,
-    /// For traces: the kernel's number for the thread, or 0, and whether it is in the middle of recording.
+    /// For traces: the kernel's number for the thread, or 0.
     pub kernel_id: AtomicU32,
-    pub is_recording: AtomicBool,
     next: AtomicPtr<Seat>,
 }
 
@@ -64,7 +63,6 @@ static NOBODY: Seat = Seat {
     holding: AtomicUsize::new(0),
     depth: AtomicU32::new(0),
     kernel_id: AtomicU32::new(0),
-    is_recording: AtomicBool::new(false),
     next: AtomicPtr::new(std::ptr::null_mut()),
 };
 static SEATS: AtomicPtr<Seat> = AtomicPtr::new(std::ptr::null_mut());

@@ -1,0 +1,65 @@
+//! A trace's file, which holds only whole rows.
+
+use super::entry::{Entry, HEADER, ROW_ROOM};
+use std::fs::{File, TryLockError};
+use std::io::{self, Seek, Write};
+use std::path::PathBuf;
+use umpool_providers::{Error, Result};
+
+/// Text is written in pieces that stay in the processor's cache.
+const PIECE: usize = 256 << 10;
+
+pub(super) struct Sheet {
+    path: PathBuf,
+    file: File,
+    /// Shorter than a piece between calls, so that it never grows.
+    text: Vec<u8>,
+}
+
+impl Sheet {
+    /// Unless it `starts_now`, the file keeps what it holds until `start_over`.
+    pub(super) fn open(path: PathBuf, starts_now: bool) -> Result<Self> {
+        let refuse = |why: &dyn std::fmt::Display| Error::input(format!("cannot record to {}: {why}", path.display()));
+        let file = File::options().append(true).create(true).open(&path).map_err(|error| refuse(&error))?;
+        if file.metadata().is_ok_and(|about| about.is_file()) {
+            if let Err(TryLockError::WouldBlock) = file.try_lock() {
+                return Err(refuse(&"another pool is recording to it; put {pid} or {device} in the name"));
+            } else if starts_now {
+                file.set_len(0).map_err(|error| refuse(&error))?;
+            }
+        }
+        let mut text = Vec::new();
+        text.try_reserve_exact(PIECE + ROW_ROOM).map_err(|error| refuse(&error))?;
+        starts_now.then(|| text.extend_from_slice(HEADER));
+        Ok(Self { path, file, text })
+    }
+
+    /// Gives the path. A child may have the file open too, and would keep its lock.
+    pub(super) fn close(self) -> PathBuf {
+        let _ = self.file.unlock();
+        self.path
+    }
+
+    /// Drops every row. A pipe cannot be emptied, and simply gets the header again.
+    pub(super) fn start_over(&mut self) {
+        let _ = self.file.set_len(0);
+        self.text.clear();
+        self.text.extend_from_slice(HEADER);
+    }
+
+    #[inline]
+    pub(super) fn add(&mut self, entry: Entry) -> io::Result<()> {
+        entry.append_to(&mut self.text);
+        if self.text.len() >= PIECE { self.flush() } else { Ok(()) }
+    }
+
+    pub(super) fn flush(&mut self) -> io::Result<()> {
+        if self.text.is_empty() {
+            return Ok(());
+        }
+        let whole_rows = self.file.seek(io::SeekFrom::End(0));
+        let written = self.file.write_all(&self.text);
+        self.text.clear();
+        written.inspect_err(|_| drop(whole_rows.and_then(|len| self.file.set_len(len))))
+    }
+}
