@@ -264,6 +264,18 @@ alone! {
         }
     }
 
+    fn a_trace_gives_its_memory_back_after_a_burst() {
+        let (inner, mut blocks) = (on_sim(jemalloc()), vec![NonNull::dangling(); 400_000]);
+        let burst = |pool: &Arc<dyn Pool>, blocks: &mut [NonNull<u8>]| {
+            blocks.fill_with(|| pool.alloc(64, 0).unwrap());
+            free(pool, blocks.iter().copied());
+        };
+        burst(&inner, &mut blocks);
+        let (meter, pool) = (Meter::new(), umpool::Recorder::new("/dev/null").record(inner).unwrap());
+        burst(&pool, &mut blocks);
+        assert!(status("VmHWM:") > meter.0 + 16 * MIB && eventually(|| meter.now() < 4 * MIB), "{}", meter.now());
+    }
+
     fn a_full_process_gets_errors_and_can_go_on() {
         let (mut blocks, mut ballast) = (Vec::with_capacity(1 << 22), Vec::with_capacity(1 << 20));
         for (params, fills_heap) in every_kind().flat_map(|params| [(params.clone(), false), (params, true)]) {

@@ -18,6 +18,8 @@ const INTERVAL: Duration = Duration::from_millis(10);
 const BATCH: usize = 8 << 10;
 /// With this many, the caller does the writing, so that a slow disk cannot fill the memory.
 const BACKLOG: usize = 256 << 10;
+/// After this many rounds in a row with less than a batch. Shrinking sooner would only mean growing again.
+const BURST_IS_OVER: u32 = 100;
 
 /// Pools are often never dropped, so what is waiting is also written at exit.
 static QUEUES: LazyLock<Lock<Vec<Weak<Queue>>>> = LazyLock::new(|| {
@@ -48,13 +50,6 @@ fn thread_id() -> u32 {
     seat.kernel_id.load(Relaxed)
 }
 
-fn shrink(journal: &mut Journal, written: &mut MetaVec<Entry>) {
-    journal.shrink();
-    if written.capacity() > 2 * BATCH {
-        *written = MetaVec::new();
-    }
-}
-
 impl Queue {
     pub(super) fn start(journal: Journal) -> Result<Arc<Self>> {
         let queue = Arc::new(Self {
@@ -66,12 +61,7 @@ impl Queue {
             journal: Mutex::new(Some((journal, MetaVec::new()))),
         });
         let shared = queue.clone();
-        let writer = sys::spawn("umpool-trace", move || {
-            while shared.is_on() {
-                shared.flush();
-                std::thread::park_timeout(INTERVAL);
-            }
-        })?;
+        let writer = sys::spawn("umpool-trace", move || shared.serve())?;
         queue.writer.get_or_init(|| writer);
         let mut queues = QUEUES.lock();
         queues.retain(|known| known.strong_count() > 0);
@@ -99,19 +89,32 @@ impl Queue {
         }
     }
 
-    /// Writes what is waiting. Once a burst is over, its memory goes back.
-    pub(super) fn flush(&self) {
-        self.write(|journal, batch| {
-            (batch.len() < BATCH).then(|| shrink(journal, batch));
-            Ok(())
-        });
+    /// The writer thread's life.
+    fn serve(&self) {
+        let mut quiet_rounds = 0;
+        while self.is_on() {
+            self.write(|_, batch| {
+                quiet_rounds = if batch.len() < BATCH { quiet_rounds + 1 } else { 0 };
+                Ok(())
+            });
+            if quiet_rounds == BURST_IS_OVER {
+                self.trim();
+                quiet_rounds = 0;
+            }
+            std::thread::park_timeout(INTERVAL);
+        }
     }
 
-    /// Gives that memory back now, from each of the two vectors in turn.
+    pub(super) fn flush(&self) {
+        self.write(|_, _| Ok(()));
+    }
+
+    /// Gives back the memory that a burst has left in the journal, and in each of the two vectors in turn.
     pub(super) fn trim(&self) {
         for _ in 0..2 {
             self.write(|journal, batch| {
-                shrink(journal, batch);
+                journal.shrink();
+                (batch.capacity() > 2 * BATCH).then(|| *batch = MetaVec::new());
                 Ok(())
             });
         }
