@@ -157,10 +157,6 @@ impl Mapping {
         Ok(Self { start: if is_backed { sys::map_bulk(bytes) } else { sys::reserve(bytes, 1) }?, bytes })
     }
 
-    pub(crate) fn len(&self) -> usize {
-        self.bytes
-    }
-
     #[inline(always)]
     pub(crate) fn start<T>(&self) -> NonNull<T> {
         self.start.cast()

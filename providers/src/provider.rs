@@ -242,12 +242,30 @@ pub unsafe trait Provider: Any + Send + Sync {
         unsafe { wait_for(self.streams(), stream).and_then(|()| self.copy(to, from, len)) }
     }
 
+    /// Pins ordinary host memory, so that `transfer` need not stage it.
+    ///
+    /// # Safety
+    /// The bytes are whole pages of the caller's, which stay mapped until `unpin` has succeeded.
+    #[doc(hidden)]
+    unsafe fn pin(&self, _host: NonNull<u8>, _len: usize) -> Result<()> {
+        Err(Error::unsupported("this provider gains nothing from pinned memory"))
+    }
+
+    /// Ends a `pin`.
+    ///
+    /// # Safety
+    /// `host` starts pinned memory, which no copy is using.
+    #[doc(hidden)]
+    unsafe fn unpin(&self, _host: NonNull<u8>) -> Result<()> {
+        Ok(())
+    }
+
     /// Makes many copies, or large ones, as fast as it can.
     ///
     /// # Safety
-    /// As for `copy`, for each piece, and no two overlap.
+    /// As for `copy`, for each piece, and no two overlap. With `are_pinned`, each lies within one `pin`.
     #[doc(hidden)]
-    unsafe fn transfer(&self, pieces: &[Transfer], direction: Direction) -> Result<()> {
+    unsafe fn transfer(&self, pieces: &[Transfer], direction: Direction, _are_pinned: bool) -> Result<()> {
         let at = |address| NonNull::new(std::ptr::with_exposed_provenance_mut(address)).unwrap_or(NonNull::dangling());
         pieces.iter().try_for_each(|&Transfer { own, host, len }| {
             let (to, from) = if direction == Direction::ToHost { (host, own) } else { (own, host) };

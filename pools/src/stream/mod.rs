@@ -12,6 +12,7 @@ mod policy;
 mod reserved;
 mod saved;
 mod starts;
+mod stash;
 mod store;
 mod terms;
 

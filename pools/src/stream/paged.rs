@@ -61,7 +61,7 @@ impl<P: OnPages> Paged for P {
         let _turn = errands.turns.unmapping();
         let saved = shed.and_then(|()| match keeps_contents {
             // SAFETY: live blocks and scopes are mapped, and the caller promises the rest.
-            true => locker.with(|saved| unsafe { saved.save(&*source.provider, precious(errands, reserved)) }),
+            true => locker.with(|saved| unsafe { saved.save(&source.provider, precious(errands, reserved)) }),
             false => Ok(()),
         });
         if let Err(error) = saved.and_then(|()| frames.set_all_mapped(false)) {
@@ -88,7 +88,7 @@ impl<P: OnPages> Paged for P {
         let (frames, _turn) = (store.frames(), errands.turns.unmapping());
         let restored = frames.fill().and_then(|()| frames.set_all_mapped(true)).and_then(|()| {
             // SAFETY: everything is mapped, and nothing may use a pool that is asleep.
-            locker.with(|saved| unsafe { saved.restore(&*source.provider, precious(errands, reserved)) })
+            locker.with(|saved| unsafe { saved.restore(precious(errands, reserved)) })
         });
         match restored {
             Ok(()) => {

@@ -180,9 +180,24 @@ unsafe impl Provider for Cuda {
         unsafe { cu!(self.context.api, cuMemcpyAsync(to.as_ptr().cast(), from.as_ptr().cast(), len, stream)) }
     }
 
-    unsafe fn transfer(&self, pieces: &[Transfer], direction: Direction) -> Result<()> {
+    unsafe fn pin(&self, host: NonNull<u8>, len: usize) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { staging::transfer(&self.context, &mut lock(&self.lanes), pieces, direction) }
+        unsafe { staging::pin(&self.context, host, len) }
+    }
+
+    unsafe fn unpin(&self, host: NonNull<u8>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { staging::unpin(&self.context, host) }
+    }
+
+    unsafe fn transfer(&self, pieces: &[Transfer], direction: Direction, are_pinned: bool) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match are_pinned {
+                true => staging::copy_pinned(&self.context, &self.transfers, pieces.iter().copied(), direction),
+                false => staging::transfer(&self.context, &mut lock(&self.lanes), pieces, direction),
+            }
+        }
     }
 
     unsafe fn prefetch(&self, ptr: NonNull<u8>, len: usize, to: Location, stream: Stream) -> Result<()> {

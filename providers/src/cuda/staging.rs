@@ -1,7 +1,6 @@
-//! Bulk copies between the device and pageable memory, through small pinned slots.
+//! Bulk copies between the device and the host. Pageable memory goes through small pinned slots.
 //!
-//! The driver stages such a copy too, but on one thread, and so at a fraction of the link's speed. Pinning the whole
-//! would take over half a second for each GiB.
+//! The driver stages such a copy too, but on one thread, and so at a fraction of the link's speed.
 
 use super::api::cu;
 use super::context::Context;
@@ -14,6 +13,42 @@ const SLOT: usize = 4 << 20;
 /// One thread copies 5 to 10 GB/s, and this many keep the link busy.
 const MOST_LANES: usize = 12;
 
+/// # Safety
+/// As for `Provider::pin`.
+pub(super) unsafe fn pin(context: &Context, host: NonNull<u8>, len: usize) -> Result<()> {
+    let _entered = context.enter()?;
+    // SAFETY: the caller's promise.
+    unsafe { cu!(context.api, cuMemHostRegister(host.as_ptr().cast(), len, 0)) }
+}
+
+/// # Safety
+/// As for `Provider::unpin`.
+pub(super) unsafe fn unpin(context: &Context, host: NonNull<u8>) -> Result<()> {
+    let _entered = context.enter()?;
+    // SAFETY: the caller's promise.
+    unsafe { cu!(context.api, cuMemHostUnregister(host.as_ptr().cast())) }
+}
+
+/// # Safety
+/// As for `Provider::transfer`, with pieces that are pinned.
+pub(super) unsafe fn copy_pinned(
+    context: &Context,
+    stream: &CudaStream,
+    mut pieces: impl Iterator<Item = Transfer>,
+    direction: Direction,
+) -> Result<()> {
+    let (api, _entered, stream) = (context.api, context.enter()?, stream.stream().as_raw());
+    let queued = pieces.try_for_each(|Transfer { own, host, len }| {
+        let (to, from) = if direction == Direction::ToHost { (host, own) } else { (own, host) };
+        // SAFETY: the caller's promise.
+        unsafe { cu!(api, cuMemcpyAsync(pointer(to), pointer(from), len, stream)) }
+    });
+    // SAFETY: the stream is alive.
+    let wait = || unsafe { cu!(api, cuStreamSynchronize(stream)) };
+    // Even after a failure, no copy may be left pending on memory that is about to be unmapped.
+    queued.and(wait().inspect_err(|_| drop(wait())))
+}
+
 /// What one thread copies through.
 pub(super) struct Lane {
     stream: CudaStream,
@@ -23,19 +58,15 @@ pub(super) struct Lane {
 
 impl Lane {
     fn new(context: &Arc<Context>) -> Result<Self> {
-        let (stream, _entered, slot) = (CudaStream::new(context)?, context.enter()?, sys::map_bulk(SLOT)?);
+        let (stream, slot) = (CudaStream::new(context)?, sys::map_bulk(SLOT)?);
         // SAFETY: the mapping is new, and nobody else has it.
-        unsafe {
-            cu!(context.api, cuMemHostRegister(slot.as_ptr().cast(), SLOT, 0))
-                .inspect_err(|_| drop(sys::unmap(slot, SLOT)))
-        }?;
+        unsafe { pin(context, slot, SLOT).inspect_err(|_| drop(sys::unmap(slot, SLOT))) }?;
         Ok(Self { stream, slot: slot.as_ptr().expose_provenance(), context: context.clone() })
     }
 
     /// # Safety
     /// As for `Provider::transfer`, and the pieces fit in the slot together.
     unsafe fn copy(&mut self, pieces: &[Transfer], direction: Direction) -> Result<()> {
-        let (api, _entered, stream) = (self.context.api, self.context.enter()?, self.stream.stream().as_raw());
         let staged =
             || pieces.iter().scan(self.slot, |next, piece| Some((std::mem::replace(next, *next + piece.len), piece)));
         // SAFETY: the caller's promise. The host touches the slot only while the stream is idle.
@@ -45,13 +76,8 @@ impl Lane {
                     pointer::<u8>(slot).copy_from_nonoverlapping(pointer(piece.host), piece.len)
                 });
             }
-            let queued = staged().try_for_each(|(slot, piece)| {
-                let (to, from) = if direction == Direction::ToHost { (slot, piece.own) } else { (piece.own, slot) };
-                cu!(api, cuMemcpyAsync(pointer(to), pointer(from), piece.len, stream))
-            });
-            // Even after a failure, no copy may be left pending on memory that is about to be unmapped.
-            let wait = || cu!(api, cuStreamSynchronize(stream));
-            queued.and(wait().inspect_err(|_| drop(wait())))?;
+            let in_slot = staged().map(|(host, &piece)| Transfer { host, ..piece });
+            copy_pinned(&self.context, &self.stream, in_slot, direction)?;
             if direction == Direction::ToHost {
                 staged().for_each(|(slot, piece)| {
                     pointer::<u8>(piece.host).copy_from_nonoverlapping(pointer(slot), piece.len)
@@ -64,11 +90,9 @@ impl Lane {
 
 impl Drop for Lane {
     fn drop(&mut self) {
+        let Some(slot) = NonNull::new(pointer(self.slot)) else { return };
         // SAFETY: the slot is this value's, and no copy is pending.
-        let _ = self.context.enter().and_then(|_entered| unsafe {
-            cu!(self.context.api, cuMemHostUnregister(pointer(self.slot)))?;
-            NonNull::new(pointer(self.slot)).map_or(Ok(()), |slot| sys::unmap(slot, SLOT))
-        });
+        let _ = unsafe { unpin(&self.context, slot).and_then(|()| sys::unmap(slot, SLOT)) };
     }
 }
 

@@ -43,6 +43,8 @@ pub struct Memory {
     /// Each one's device, size, and the bytes of it that are the device's.
     pages: HashMap<Handle, (i32, usize, usize)>,
     reservations: BTreeMap<usize, usize>,
+    /// The start and end of each registered range of the host's.
+    pinned: BTreeMap<usize, usize>,
     used: HashMap<i32, usize>,
     /// The peers that have ever had access to each device.
     peers: HashMap<i32, BTreeSet<i32>>,
@@ -155,6 +157,10 @@ impl Driver {
     /// Queues a copy or a fill. An address that the driver did not give is the host's.
     fn transfer(&mut self, handle: Handle, sides: &[usize], len: usize, needs_access: bool) -> Result {
         let (stream, ours) = (self.eager_stream(handle)?, FIRST_ADDRESS..FIRST_ADDRESS + self.memory.addresses_given);
+        let leaves_its_pin = |&side| self.memory.pinned.range(..=side).any(|(_, &end)| side < end && end < side + len);
+        if sides.iter().any(leaves_its_pin) {
+            return Err(INVALID_VALUE);
+        }
         let sides = sides.iter().filter(|side| ours.contains(side));
         for &side in sides.clone() {
             if needs_access { self.check_access(stream, side, len) } else { self.memory.under(side, len).map(drop) }?;
@@ -186,12 +192,19 @@ calls! {
         driver.alloc(out, size, false)
     }
 
-    fn cuMemHostRegister_v2(driver) {
-        driver.unless_strict()
+    fn cuMemHostRegister_v2(driver, address: usize, len: usize) {
+        driver.unless_strict()?;
+        let is_new = driver.memory.pinned.range(..address + len).next_back().is_none_or(|(_, &end)| end <= address);
+        is_new.then(|| _ = driver.memory.pinned.insert(address, address + len)).ok_or(INVALID_VALUE)
     }
 
-    fn cuMemHostUnregister(driver) {
-        driver.unless_strict()
+    fn cuMemHostUnregister(driver, address: usize) {
+        driver.unless_strict()?;
+        driver.memory.pinned.remove(&address).map(drop).ok_or(INVALID_VALUE)
+    }
+
+    fn fakePinnedBytes(driver, out: Out<'_, usize>) {
+        put(out, driver.memory.pinned.iter().map(|(start, end)| end - start).sum())
     }
 
     fn cuMemGetAddressRange_v2(driver, base: Out<'_, usize>, size: Out<'_, usize>, address: usize) {

@@ -23,7 +23,9 @@ fn blocks_views_and_graphs_work_after_a_sleep() {
     }
     let graph = gpu.end_capture(stream);
     temporaries.iter().for_each(|&(block, size)| gpu.fill(stream, block, size, 77, 0));
-    for keeps in [true, true, false] {
+    // The copies are staged, then pinned, and then pass the end of what is pinned.
+    for (keeps, more) in [(true, 512), (true, 0), (true, 2 * MIB), (false, 0)] {
+        blocks.extend((more > 0).then(|| alloc(more)));
         blocks.iter().zip(1..).for_each(|(&(block, size), value)| gpu.fill(stream, block, size, value, SLOW_MS / 6));
         unsafe { pool.sleep(keeps) }.unwrap();
         assert_eq!((pool.stats().held_bytes, figure(&pool, "stitched_blocks")), (0, 1));

@@ -20,6 +20,26 @@ fn peers_reach_the_pages_after_a_sleep_that_has_waited_for_them() {
 }
 
 #[test]
+fn the_saved_copy_is_pinned_from_the_first_wake_to_a_trim() {
+    on_fake(1, 1, || {
+        let (pool, pinned) = (open(stream_pool(), 0), || -> usize { get!(|out| fakePinnedBytes(out)) });
+        pool.alloc(200 * MIB, 0).unwrap();
+        unsafe { pool.sleep(true) }.unwrap();
+        let slots = pinned();
+        assert!(slots <= 48 * MIB);
+        // These copies pass the end of what is pinned, and then outgrow the mapping.
+        for (more, expected) in [(10, 200), (50, 200), (2, 260)] {
+            pool.wake().unwrap();
+            assert_eq!(pinned(), slots + expected * MIB);
+            pool.alloc(more * MIB, 0).unwrap();
+            unsafe { pool.sleep(true) }.unwrap();
+        }
+        pool.wake().and_then(|()| pool.trim(0)).unwrap();
+        assert_eq!(pinned(), slots);
+    });
+}
+
+#[test]
 fn overflow_warns_once_and_leaves_the_driver_room() {
     on_fake(1, 1, || {
         let (near, pool) = (stream(primary(0), false), open(stream_pool().overflow(8 << 30), 0));
