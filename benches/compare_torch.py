@@ -4,6 +4,8 @@ Other arguments go to `workloads.py`. With `--deterministic` or `--cap-mib`, onl
 
 With `--reuse`, umpool runs with each value of `owner_stream_reuse`, beside expandable segments.
 
+With `--explain`, umpool runs with that flag and without.
+
 With `--turns`, the four processes stay alive together and take turns at the warm rounds. A busy host then slows them
 alike, but the driver's count of memory means nothing, and the GPU needs 60 GiB.
 """
@@ -92,7 +94,7 @@ def warm_step(result: Result) -> str:
 
 
 def main() -> None:
-    arguments = [argument for argument in sys.argv[1:] if argument != "--reuse"]
+    arguments = [argument for argument in sys.argv[1:] if argument not in ("--reuse", "--explain")]
     is_pair = any(argument.startswith(("--deterministic", "--cap-mib")) for argument in arguments)
     allocators = list(ALLOCATORS)[: 2 if is_pair else None]
     folder = tempfile.TemporaryDirectory()
@@ -102,6 +104,8 @@ def main() -> None:
             config = Path(folder.name, f"{reuse}.toml")
             config.write_text(f"providers.gpu.kind = 'cuda'\npools.main.owner_stream_reuse = '{reuse}'")
             ALLOCATORS[reuse] = (["-m", "umpool", "run", "--config", str(config)], "")
+    if "--explain" in sys.argv:
+        allocators, ALLOCATORS["explaining"] = ["umpool", "explaining"], (["-m", "umpool", "run", "--explain"], "")
     if "--turns" in arguments:
         results = run_in_turns(allocators, arguments)
     else:

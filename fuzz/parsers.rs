@@ -1,15 +1,10 @@
 //! Fuzzes the parser that the variable `PARSER` names: `trace`, `setting` or `handle`.
 #![no_main]
-#![allow(dead_code, reason = "only the parsers of these modules are used")]
 
 #[path = "../src/bin/umpool/import_ur.rs"]
 mod import_ur;
-#[path = "../src/bin/umpool/output.rs"]
-mod output;
 #[path = "../src/bin/umpool/properties.rs"]
 mod properties;
-#[path = "../src/bin/umpool/trace/mod.rs"]
-mod trace;
 
 static CHECK: std::sync::LazyLock<fn(&[u8]) -> bool> =
     std::sync::LazyLock::new(|| match std::env::var("PARSER").as_deref() {

@@ -41,7 +41,7 @@ pub use umpool_pools::{
     Block, BucketStats, Budget, Limit, OutOfMemoryHandler, Pool, PoolKind, PoolParams, Scope, SharedLimit,
 };
 pub use umpool_pools::{
-    Client, Contract, OwnerStreamReuse, PointerProperties, Recorder, Stats, free, lookup, nest, register,
+    Client, Contract, Label, OwnerStreamReuse, PointerProperties, Recorder, Stats, free, lookup, nest, register,
 };
 pub use umpool_providers::{Access, Advice, Bytes, Device, DriverContext, Error, ErrorKind, Event, HugePages, Keep};
 pub use umpool_providers::{
@@ -50,10 +50,12 @@ pub use umpool_providers::{
 pub use umpool_providers::{
     ProviderInfo, ProviderKind, ProviderParams, Region, Result, Stream, Streams, Value, parse_size, sim,
 };
+#[cfg(feature = "trace")]
+pub use umpool_trace as trace;
 
 #[doc(hidden)]
 pub use {
     config::Recipe,
     global::heap,
-    umpool_pools::{Recording, concrete, inside},
+    umpool_pools::{FOREIGN_STACK, Recording, concrete, inside},
 };

@@ -28,8 +28,9 @@ def run(command: list[str], watches: bool) -> tuple[dict[str, str], int]:
     return {key: value for key, _, value in (line.partition(" ") for line in lines)}, (peak - before) >> 20
 
 
-def compare(program: str, rounds: int) -> bool:
-    commands = [shlex.split(program), ["umpool", "run", "--", *shlex.split(program)]]
+def compare(program: str, rounds: int, explains: bool) -> bool:
+    launchers = ["umpool run --", "umpool run --explain --"] if explains else ["", "umpool run --"]
+    commands = [shlex.split(f"{launcher} {program}") for launcher in launchers]
     watched = [run(command, True) for command in commands]
     timed = [[run(command, False)[0] for command in commands] for _ in range(rounds)]
     results = {printed["result"] for pair in [[side[0] for side in watched], *timed] for printed in pair}
@@ -44,11 +45,13 @@ def compare(program: str, rounds: int) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--explain", action="store_true", help="compare `umpool run` with that flag and without")
     parser.add_argument("programs", nargs="+", metavar="COMMAND", help="such as ./thrust or 'python on_jax.py'")
     options = parser.parse_args()
     pynvml.nvmlInit()
-    print("| Program | Time | Peak | With umpool | Peak | Results |\n|---|--:|--:|--:|--:|---|")
-    agreed = [compare(program, options.rounds) for program in options.programs]
+    other = "With --explain" if options.explain else "With umpool"
+    print(f"| Program | Time | Peak | {other} | Peak | Results |\n|---|--:|--:|--:|--:|---|")
+    agreed = [compare(program, options.rounds, options.explain) for program in options.programs]
     sys.exit(not all(agreed))
 
 

@@ -1,4 +1,4 @@
-"""Builds the C library and the preload with cargo, and puts them and the header in the package.
+"""Builds the C library, the preload and the command with cargo, and puts them and the header in the package.
 
 UMPOOL_PREBUILD names versions of PyTorch, as `prebuild.py` takes them, whose subclass the package is to bring.
 """
@@ -24,11 +24,11 @@ class BuildWithLibrary(build_py):
         # An earlier build may have left files that no longer belong.
         shutil.rmtree(Path(self.build_lib, "umpool"), ignore_errors=True)
         super().run()
-        command = ["cargo", "build", "--release", "--locked", "-p", "umpool-c", "-p", "umpool-cuda"]
+        command = ["cargo", "build", "--release", "--locked", "-p", "umpool-c", "-p", "umpool-cuda", "-p", "umpool"]
         output = subprocess.check_output([*command, "--message-format=json-render-diagnostics"], cwd=ROOT)
         built = [name for line in output.splitlines() for name in json.loads(line).get("filenames", [])]
-        libraries = [name for name in built if Path(name).match("libumpool*.so")]
-        for file in (*libraries, ROOT / "bindings/c/include/umpool.h", *ROOT.glob("LICENSE-*")):
+        binaries = [name for name in built if Path(name).match("libumpool*.so") or Path(name).name == "umpool"]
+        for file in (*binaries, ROOT / "bindings/c/include/umpool.h", *ROOT.glob("LICENSE-*")):
             shutil.copy(file, Path(self.build_lib, "umpool"))
         if PREBUILD:
             script = Path(__file__).with_name("prebuild.py")

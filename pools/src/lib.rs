@@ -42,9 +42,9 @@ pub use limit::Limit;
 pub use nest::nest;
 pub use params::{PoolKind, PoolParams};
 pub use pool::{Block, OutOfMemoryHandler, Pool};
-pub use record::Recorder;
 #[doc(hidden)]
-pub use record::Recording;
+pub use record::{FOREIGN_STACK, Recording};
+pub use record::{Label, Recorder};
 pub use registry::{PointerProperties, free, lookup, register};
 pub use scope::Scope;
 pub use shared_limit::SharedLimit;

@@ -390,6 +390,15 @@ pub unsafe trait Pool: Any + Send + Sync {
         Ok(None)
     }
 
+    /// The fast path of `alloc_owned` alone. It takes no memory from the provider, waits for no work and runs no handler.
+    ///
+    /// # Safety
+    /// As for `alloc_owned`.
+    #[doc(hidden)]
+    unsafe fn take_owned(&self, _size: usize, _align: usize, _stream: Stream, _client: Client) -> Option<NonNull<u8>> {
+        None
+    }
+
     /// A built-in pool's inner figures, for the bindings.
     #[doc(hidden)]
     fn inside(&self) -> Option<&dyn Inside> {

@@ -34,6 +34,8 @@ pub mod settings;
 pub mod sharing;
 pub mod sim;
 mod size;
+#[doc(hidden)]
+pub mod stack;
 mod streams;
 #[doc(hidden)]
 pub mod sys;

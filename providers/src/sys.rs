@@ -188,6 +188,17 @@ pub fn memory_file(name: &CStr, huge: bool) -> Result<OwnedFd> {
     check("fchmod", unsafe { libc::fchmod(fd, 0o600) }).map(|()| file)
 }
 
+/// Opens a file for writing, and empties it. The standard library would allocate for a long path.
+pub fn create(path: &CStr) -> std::io::Result<std::fs::File> {
+    // SAFETY: the path is a C string.
+    match unsafe { libc::open(path.as_ptr(), libc::O_WRONLY | libc::O_CREAT | libc::O_TRUNC | libc::O_CLOEXEC, 0o666) }
+    {
+        ..0 => Err(std::io::Error::last_os_error()),
+        // SAFETY: the descriptor is new.
+        fd => Ok(unsafe { std::fs::File::from_raw_fd(fd) }),
+    }
+}
+
 /// Drops the storage behind part of a file, which then reads as zeros.
 pub fn punch(file: BorrowedFd<'_>, offset: u64, len: usize) -> Result<()> {
     let mode = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;

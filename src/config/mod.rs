@@ -6,7 +6,7 @@ mod parse;
 mod recipes;
 mod show;
 
-use crate::{Budget, DriverContext, Error, Limit, PoolParams, ProviderParams, Result, Value};
+use crate::{Budget, DriverContext, Error, Limit, PoolParams, ProviderParams, Recorder, Result, Value};
 pub use kinds::{Settings, register_pool_kind, register_provider_kind};
 pub use recipes::Recipe;
 use std::{io::Read, path::Path};
@@ -43,8 +43,20 @@ struct PoolEntry {
     provider: usize,
     shared_limit: Option<usize>,
     budget: Option<usize>,
-    /// `trace` and `flight_recorder`.
-    trace: Option<(String, u32)>,
+    trace: Option<TraceEntry>,
+}
+
+#[derive(Clone, Debug)]
+struct TraceEntry {
+    path: String,
+    flight_recorder: u32,
+    call_sites: bool,
+}
+
+impl TraceEntry {
+    fn recorder(&self) -> Recorder {
+        Recorder::new(&self.path).flight_recorder(self.flight_recorder).call_sites(self.call_sites)
+    }
 }
 
 impl PoolEntry {

@@ -1,7 +1,7 @@
 //! From a `Config` to live pools.
 
 use super::{Config, PoolEntry, Spec, find, kinds};
-use crate::{Budget, Error, Limit, Pool, PoolSet, Provider, Recorder, Result, SharedLimit};
+use crate::{Budget, Error, Limit, Pool, PoolSet, Provider, Result, SharedLimit};
 use std::sync::Arc;
 
 /// Opens each entry once, when it is first needed. After a failure, dropping this closes them all.
@@ -65,7 +65,7 @@ impl PoolEntry {
     /// Adds its trace, or its place to an error.
     fn finish(&self, pool: Result<Arc<dyn Pool>>) -> Result<Arc<dyn Pool>> {
         let pool = pool.and_then(|pool| match &self.trace {
-            Some((path, events)) => Recorder::new(path).flight_recorder(*events).record(pool),
+            Some(trace) => trace.recorder().record(pool),
             None => Ok(pool),
         });
         pool.map_err(|error| error.context(format_args!("{}: pool `{}`", self.place, self.name)))

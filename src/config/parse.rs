@@ -1,6 +1,6 @@
 //! From TOML to a `Config`. Every error names the file and line.
 
-use super::{Config, MAX_BYTES, PoolEntry, ProviderEntry, Settings, Spec, find, kinds, too_long};
+use super::{Config, MAX_BYTES, PoolEntry, ProviderEntry, Settings, Spec, TraceEntry, find, kinds, too_long};
 use crate::{Budget, Error, Limit, PoolKind, PoolParams, ProviderKind, ProviderParams, Result, Value};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
@@ -8,6 +8,7 @@ use umpool_providers::settings::{Codec, Plain, suggest};
 
 const SECTIONS: [&str; 5] = ["version", "providers", "pools", "shared_limits", "budgets"];
 const MAX_ENTRIES: usize = 1024;
+const NEEDS_TRACE: &str = "needs `trace`, the file to write";
 const MAX_NESTING: usize = 8;
 
 /// A key and its value.
@@ -189,15 +190,19 @@ fn provider(header: Item<'_>, pools: &[Item<'_>]) -> Result<ProviderEntry> {
     Ok(ProviderEntry { name: header.key.into(), place: header.place(), spec, pool })
 }
 
-fn trace(path: Option<Item<'_>>, flight_recorder: Option<Item<'_>>) -> Result<Option<(String, u32)>> {
-    let events = flight_recorder.map_or(Ok(0), |item| item.read(Plain::read))?;
-    match (path, flight_recorder) {
-        (_, Some(item)) if events > 100_000_000 => Err(item.error("must be at most 100000000 events")),
-        (None, Some(item)) => Err(item.error("needs `trace`, the file to write")),
+fn trace(section: &mut Section<'_>) -> Result<Option<TraceEntry>> {
+    let (path, events) = (section.take("trace"), section.take("flight_recorder"));
+    // A registered kind that does not record may have a key of this name for itself.
+    let sites = path.and_then(|_| section.take("call_sites"));
+    let flight_recorder = events.map_or(Ok(0), |item| item.read(Plain::read))?;
+    let call_sites = sites.map_or(Ok(false), |item| item.read(Plain::read))?;
+    match (path, events) {
+        (_, Some(item)) if flight_recorder > 100_000_000 => Err(item.error("must be at most 100000000 events")),
+        (None, Some(item)) => Err(item.error(NEEDS_TRACE)),
         (None, None) => Ok(None),
         (Some(item), _) => match item.read::<String>(Plain::read)? {
             path if path.is_empty() => Err(item.error("must name a file")),
-            path => Ok(Some((path, events))),
+            path => Ok(Some(TraceEntry { path, flight_recorder, call_sites })),
         },
     }
 }
@@ -215,7 +220,7 @@ fn provider_of(section: &mut Section<'_>, config: &Config) -> Result<usize> {
 fn pool(header: Item<'_>, config: &Config, links: &[usize]) -> Result<PoolEntry> {
     let mut section = Section::new(header)?;
     let (kind, shared) = (section.take("kind"), section.take("shared_limit"));
-    let trace = trace(section.take("trace"), section.take("flight_recorder"))?;
+    let trace = trace(&mut section)?;
     let provider = provider_of(&mut section, config)?;
     let outwards =
         std::iter::successors(Some(&config.providers[provider]), |inner| Some(&config.providers[links[inner.pool?]]));
@@ -223,6 +228,9 @@ fn pool(header: Item<'_>, config: &Config, links: &[usize]) -> Result<PoolEntry>
     let outermost = outermost.ok_or_else(|| header.error("is nested in a circle of pools, or more than 8 deep"))?;
     let custom =
         kind.map(|kind| kind.read::<String>(Plain::read)).transpose()?.and_then(|name| kinds::POOLS.keys(&name));
+    if let Some(item) = custom.is_none().then(|| section.take("call_sites")).flatten().filter(|_| trace.is_none()) {
+        return Err(item.error(NEEDS_TRACE));
+    }
     // A registered kind may have a key of that name for itself.
     let budget = custom.is_none().then(|| section.take("budget")).flatten();
     let budget = budget.map(|item| item.refers_to("budget", config.budgets.iter().map(|(name, _)| name.as_str())));

@@ -1,6 +1,6 @@
 //! A config's pools one by one, for the preloaded libraries, which choose them by their memory.
 
-use super::{Config, PoolEntry, Spec};
+use super::{Config, PoolEntry, Spec, TraceEntry};
 use crate::{Error, MemoryKind, PoolKind, PoolParams, ProviderKind, ProviderParams, Recorder, Result};
 
 /// All that it takes to open one built-in pool on a built-in provider.
@@ -20,7 +20,7 @@ impl Config {
         let budgets = self.open_budgets();
         let recipe = |entry: &PoolEntry| match (&self.providers[entry.provider].spec, &entry.spec) {
             (Spec::BuiltIn(provider), Spec::BuiltIn(pool)) if provider.kind() == kind => {
-                let recorder = entry.trace.as_ref().map(|(path, events)| Recorder::new(path).flight_recorder(*events));
+                let recorder = entry.trace.as_ref().map(TraceEntry::recorder);
                 Some(Recipe {
                     name: entry.name.clone(),
                     provider: provider.clone(),

@@ -37,8 +37,10 @@ impl Serialize for Config {
             let links =
                 [("provider", Some(&self.providers[pool.provider].name)), ("shared_limit", shared), ("budget", budget)];
             let mut table = table(&pool.spec, &links);
-            if let Some((path, events)) = &pool.trace {
-                table.0.extend([("trace", Plain::show(path)), ("flight_recorder", Plain::show(events))]);
+            if let Some(trace) = &pool.trace {
+                table.0.push(("trace", Plain::show(&trace.path)));
+                table.0.push(("flight_recorder", Plain::show(&trace.flight_recorder)));
+                table.0.extend(trace.call_sites.then(|| ("call_sites", Plain::show(&true))));
             }
             (&*pool.name, table)
         });

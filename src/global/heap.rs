@@ -7,7 +7,8 @@
 use super::boot;
 use crate::concrete::{Cache, JemallocPool, checked, thread};
 use crate::{
-    Config, Error, ErrorKind, Pool, PoolKind, PoolParams, ProviderKind, ProviderParams, Recipe, Recording, Result,
+    Config, Error, ErrorKind, Pool, PoolKind, PoolParams, ProviderKind, ProviderParams, Recipe, Recorder, Recording,
+    Result,
 };
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -63,23 +64,34 @@ static CONFIGURED: OnceLock<Heap> = OnceLock::new();
 static IS_CONFIG_READ: AtomicBool = AtomicBool::new(false);
 static HAS_YIELDED: AtomicBool = AtomicBool::new(false);
 
-fn open<F: Front>(Recipe { name, provider, pool: params, recorder }: Recipe) -> Result<Heap> {
+fn open<F: Front>(Recipe { name, provider, pool: params, recorder }: Recipe, also: Option<Recorder>) -> Result<Heap> {
     let [tends, aborts] = params.heap_choices();
     let bare = params.decay_thread(tends.or(Some(!F::IS_MALLOC))).build_private(provider.build()?)?;
-    let recording = recorder
-        .and_then(|recorder| recorder.start(0).inspect_err(|error| sys::complain(format_args!("{error}"))).ok());
-    let pool = recording.iter().fold(checked(bare.clone()), |pool, recording| recording.record_privately(pool));
+    let start = |recorder: Recorder| recorder.start(0).inspect_err(|error| sys::complain(format_args!("{error}"))).ok();
+    let (recording, also) = (recorder.and_then(start), also.and_then(start));
+    let pool =
+        recording.iter().chain(&also).fold(checked(bare.clone()), |pool, recording| recording.record_privately(pool));
     let bare = std::ptr::addr_eq(Arc::as_ptr(&pool), Arc::as_ptr(&bare)).then_some(bare);
     Ok(Heap { pool, bare, aborts: aborts.unwrap_or(F::IS_MALLOC), recording, is_dedicated: name == "malloc" })
 }
 
+fn default_recipe() -> Recipe {
+    let (provider, pool) = (ProviderParams::new(ProviderKind::Os), PoolParams::new(PoolKind::Jemalloc));
+    Recipe { name: String::new(), provider, pool, recorder: None }
+}
+
 #[cold]
 fn read_config<F: Front>() {
-    let Some(path) = sys::variable(c"UMPOOL_CONFIG", |path| OsStr::from_bytes(path.to_bytes()).to_owned()) else {
+    let path = sys::variable(c"UMPOOL_CONFIG", |path| OsStr::from_bytes(path.to_bytes()).to_owned());
+    let explains = F::IS_MALLOC && sys::variable(c"UMPOOL_EXPLAIN", |_| ()).is_some();
+    if path.is_none() && !explains {
         return;
-    };
+    }
     F::before_config();
-    match Config::from_path(path).and_then(|config| config.heap_recipe()?.map(open::<F>).transpose()) {
+    let explaining = explains.then(|| Recorder::for_explaining("heap")).flatten();
+    let recipe = path.map_or(Ok(None), |path| Config::from_path(path)?.heap_recipe());
+    let open = |recipe: Recipe| open::<F>(recipe, explaining.clone());
+    match recipe.and_then(|recipe| recipe.or_else(|| explains.then(default_recipe)).map(open).transpose()) {
         Ok(heap) => heap.into_iter().for_each(|heap| _ = CONFIGURED.set(heap)),
         Err(error) => sys::complain(format_args!("the heap keeps its default settings: {error}")),
     }
@@ -92,8 +104,7 @@ fn current<F: Front>() -> Option<&'static Heap> {
     fn open_first<F: Front>() -> Option<&'static Heap> {
         let open = || {
             OPENER.store(thread(), Release);
-            let (provider, pool) = (ProviderParams::new(ProviderKind::Os), PoolParams::new(PoolKind::Jemalloc));
-            open::<F>(Recipe { name: String::new(), provider, pool, recorder: None }).ok()
+            open::<F>(default_recipe(), None).ok()
         };
         (OPENER.load(Acquire) != thread()).then(|| FIRST.get_or_init(open).as_ref())?
     }

@@ -211,6 +211,16 @@ fn import_ur_follows_the_settings_rules() {
         "part 3, \"devise:1M\": \"devise\" is not a memory type; did you mean `device`",
     );
     shell.fails(&["import-ur", "1;lots"], 2, "not a size");
+
+    // Unified Runtime goes by position: the first part is a flag, the second a size, and only the rest are limits.
+    let config = import("1;host:1M;32M");
+    assert!(config["shared_limits"].is_null());
+    assert_eq!([limits(&config, "host"), limits(&config, "shared")], [["32MiB", "4", "64KiB"], ["32MiB", "0", "2MiB"]]);
+    for ignored in ["host:1M,4,64K", "1;1M,9", "1;32MiB", "1;;host:1MB"] {
+        assert_eq!(import(ignored), import(""));
+        shell.fails(&["import-ur", ignored], 0, "is ignored, as in Unified Runtime");
+    }
+    assert_eq!(import("2")["pools"]["device"]["min_bucket_size"], "512B");
 }
 
 #[test]

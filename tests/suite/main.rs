@@ -7,6 +7,7 @@
 mod bounds;
 mod budgets;
 mod buffers;
+mod call_sites;
 mod capture;
 mod checkers;
 mod cli;
@@ -15,6 +16,7 @@ mod conformance;
 mod containers;
 mod disjoint;
 mod domains;
+mod failures;
 mod faults;
 #[cfg(feature = "cuda")]
 mod gpu;

@@ -3,6 +3,7 @@
 
 use crate::cli::{HEADER, Shell, shared_trace};
 use serde_json::{Value, json};
+use std::io::Write;
 
 fn pickled(value: &Value) -> Vec<u8> {
     match value {
@@ -17,17 +18,17 @@ fn pickled(value: &Value) -> Vec<u8> {
     }
 }
 
-fn with_snapshot(snapshot: Value) -> Shell {
+pub fn with_snapshot(snapshot: Value) -> Shell {
     let shell = Shell::new();
     shell.write("s.pickle", [b"\x80\x02", &pickled(&snapshot)[..], b"."].concat());
     shell
 }
 
-fn entry(action: &str, addr: u64, size: u64) -> Value {
+pub fn entry(action: &str, addr: u64, size: u64) -> Value {
     json!({"action": action, "addr": addr, "size": size, "stream": 0})
 }
 
-fn page(shell: &Shell, arguments: &[&str]) -> String {
+pub fn page(shell: &Shell, arguments: &[&str]) -> String {
     let (status, _, errors) = shell.run(&[&["report", "-o", "r.html"], arguments].concat());
     assert_eq!(status, 0, "{errors}");
     std::fs::read_to_string(shell.0.path().join("r.html")).unwrap()
@@ -87,6 +88,22 @@ fn a_snapshot_that_cannot_be_used_says_why_and_runs_nothing() {
         shell.fails(&["replay", "s.pickle"], 2, expected);
     }
     assert!(!shell.0.path().join("x").exists());
+}
+
+#[test]
+fn a_pickle_of_many_values_and_few_entries_is_refused_before_it_is_all_read() {
+    let shell = Shell::new();
+    for piece in [&b"]\x94"[..], b"N\x85", b"}", b"h\0", b"\x8c\x01x"] {
+        let mut packed = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+        packed.write_all(b"\x80\x04]\x94").and_then(|()| packed.write_all(&piece.repeat(3_000_000))).unwrap();
+        // A reader that got this far would report the damage.
+        shell.write("s.pickle.gz", [packed.finish().unwrap(), b"junk".to_vec()].concat());
+        shell.fails(&["replay", "s.pickle.gz"], 2, "too few entries to be a memory snapshot");
+    }
+    let frames = Vec::from_iter((0..200).map(|line| json!({"filename": "a.py", "line": line, "name": "f"})));
+    let entries = (1..=1500).map(|addr| json!({"action": "alloc", "addr": addr, "size": 1, "frames": frames}));
+    let shell = with_snapshot(json!({"device_traces": [Vec::from_iter(entries)]}));
+    assert_eq!(shell.json(&["replay", "s.pickle", "--config", "sim.toml"])[0]["allocations"], 1500);
 }
 
 #[test]

@@ -202,6 +202,10 @@ int umpool_reset_peaks(umpool_pool *);
 const char *umpool_stats_json(umpool_set *);
 const char *umpool_stats_prometheus(umpool_set *);
 
+/* Until the matching pop, traces note this name with each block that the calling thread allocates. Labels nest. */
+int umpool_label_push(const char *name);
+int umpool_label_pop(void);
+
 #ifdef __cplusplus
 }
 #endif

@@ -103,6 +103,15 @@ inline void *meant(void *stream) noexcept {
 }
 }  // namespace detail
 
+// While it lives, traces note its name with each block that its thread allocates. Labels nest.
+class label {
+ public:
+  explicit label(const char *name) { detail::check(umpool_label_push(name)); }
+  label(const label &) = delete;
+  label &operator=(const label &) = delete;
+  ~label() { detail::report(umpool_label_pop()); }
+};
+
 // One pool. Copies are the same pool.
 class pool {
   friend class pool_set;

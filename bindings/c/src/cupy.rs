@@ -71,7 +71,7 @@ pub unsafe extern "C" fn umpool_private_cupy_take_cached(
 ) -> Option<NonNull<u8>> {
     let alloc = |handle: &Handle, client| {
         // SAFETY: the stream is CuPy's current one.
-        Ok(handle.stream.as_deref().and_then(|pool| unsafe { pool.take_owned(size, 0, stream, client) }))
+        Ok(unsafe { handle.take_cached(size, 0, stream, client) })
     };
     guard(|| take(device, size, alloc)).ok()?
 }
@@ -83,7 +83,10 @@ pub unsafe extern "C" fn umpool_private_cupy_take(stream: Stream, size: usize, d
     // SAFETY: the stream is CuPy's current one.
     let alloc = |handle: &Handle, client| unsafe { handle.pool.alloc_owned(size, ALIGN, stream, client) }.map(Some);
     block_in(None, || {
-        take(device, size, alloc)?.ok_or_else(|| Error::new(ErrorKind::OutOfMemory, "CuPy is at its limit"))
+        take(device, size, alloc)?.ok_or_else(|| {
+            crate::devices::note_failure(device as u32, size, stream, with_share(device, |share| share.limit).ok());
+            Error::new(ErrorKind::OutOfMemory, "CuPy is at its limit")
+        })
     })
 }
 

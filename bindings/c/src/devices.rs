@@ -2,10 +2,10 @@
 
 use crate::errors::{required, status, string};
 use crate::sets::{Handle, Out, start_logging};
-use api::{Config, Error, ErrorKind, PoolSet, Result};
+use api::{Config, Error, ErrorKind, Pool, PoolSet, Recorder, Recording, Result, Stream};
 use std::collections::BTreeMap;
 use std::ffi::{c_char, c_int};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 const DEFAULT_CONFIG: &str = "providers.gpu.kind = 'cuda'\n[pools.main]";
 /// The contract keeps it from giving chunks back unasked, which would wait for the device.
@@ -18,11 +18,18 @@ struct Devices {
     pools: BTreeMap<u32, &'static Handle>,
     regions: BTreeMap<(u32, String), &'static Handle>,
     pinned: Option<&'static Handle>,
+    /// Under `--explain`, each device's flight recorder, which covers its regions too.
+    recordings: BTreeMap<u32, Arc<Recording>>,
 }
 
 fn devices() -> MutexGuard<'static, Devices> {
-    static DEVICES: Mutex<Devices> =
-        Mutex::new(Devices { recipe: None, pools: BTreeMap::new(), regions: BTreeMap::new(), pinned: None });
+    static DEVICES: Mutex<Devices> = Mutex::new(Devices {
+        recipe: None,
+        pools: BTreeMap::new(),
+        regions: BTreeMap::new(),
+        pinned: None,
+        recordings: BTreeMap::new(),
+    });
     DEVICES.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -50,15 +57,27 @@ pub fn open_pools() -> PoolSet {
     handles().into_iter().map(|handle| (handle.name(), handle.pool.clone())).collect()
 }
 
-fn open(config: Config, name: &str, device: u32, known_as: &str) -> Result<&'static Handle> {
+fn open(config: Config, name: &str, device: u32) -> Result<Arc<dyn Pool>> {
     start_logging();
-    Ok(Box::leak(Box::new(Handle::new(known_as, &config.with_device(device).open_pool(name)?))))
+    config.with_device(device).open_pool(name)
+}
+
+fn keep(known_as: &str, pool: Arc<dyn Pool>, recording: Option<&Arc<Recording>>) -> &'static Handle {
+    Box::leak(Box::new(Handle::new(known_as, &recording.into_iter().fold(pool, |pool, into| into.record(pool)))))
+}
+
+/// Tells `--explain` of a request that a framework has refused without asking the device's pool.
+pub fn note_failure(device: u32, size: usize, stream: Stream, limit: Option<usize>) {
+    let known = |devices: &Devices| Some((devices.recordings.get(&device)?.clone(), *devices.pools.get(&device)?));
+    let known = known(&devices());
+    known.inspect(|(recording, handle)| recording.note_failure(&*handle.pool, size, stream, limit));
 }
 
 /// The first call makes it, in the context of `device`. Every device can use its memory.
 pub fn pinned_pool(device: u32) -> Result<&'static Handle> {
     let mut devices = devices();
-    let handle = devices.pinned.map_or_else(|| open(Config::parse(PINNED_CONFIG)?, "main", device, "pinned"), Ok)?;
+    let new = || open(Config::parse(PINNED_CONFIG)?, "main", device).map(|pool| keep("pinned", pool, None));
+    let handle = devices.pinned.map_or_else(new, Ok)?;
     Ok(devices.pinned.insert(handle))
 }
 
@@ -80,7 +99,11 @@ impl Devices {
     fn pool(&mut self, device: u32) -> Result<&'static Handle> {
         if !self.pools.contains_key(&device) {
             let (config, name) = self.chosen()?;
-            self.pools.insert(device, open(config.clone(), &name, device, &format!("device{device}"))?);
+            let (pool, known_as) = (open(config.clone(), &name, device)?, format!("device{device}"));
+            let started = Recorder::for_explaining(&known_as).map(|recorder| recorder.start(device));
+            let recording = started.and_then(|started| started.inspect_err(|error| log::warn!("{error}")).ok());
+            self.pools.insert(device, keep(&known_as, pool, recording.as_ref()));
+            self.recordings.extend(recording.map(|recording| (device, recording)));
             self.recipe = Some((config, name));
         }
         Ok(self.pools[&device])
@@ -92,7 +115,7 @@ impl Devices {
             let (config, main_name) = self.chosen()?;
             let pool = config.open_region(name, (&main_name, &*main.pool))?;
             self.regions
-                .insert(key.clone(), Box::leak(Box::new(Handle::new(&format!("device{device}/{name}"), &pool))));
+                .insert(key.clone(), keep(&format!("device{device}/{name}"), pool, self.recordings.get(&device)));
         }
         Ok(self.regions[&key])
     }

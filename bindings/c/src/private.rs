@@ -46,8 +46,15 @@ pub unsafe extern "C" fn umpool_private_take_cached(
     client: Client,
 ) -> Option<NonNull<u8>> {
     // SAFETY: the caller's promise.
-    guard(|| Ok(unsafe { handle.stream.as_deref().and_then(|pool| pool.take_owned(size, align, stream, client)) }))
-        .ok()?
+    guard(|| Ok(unsafe { handle.take_cached(size, align, stream, client) })).ok()?
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn umpool_private_note_failure(device: u32, size: usize, stream: Stream) {
+    status(|| {
+        crate::devices::note_failure(device, size, stream, None);
+        Ok(())
+    });
 }
 
 #[unsafe(no_mangle)]

@@ -2,7 +2,7 @@
 
 use crate::errors::{c_string, guard, has_heap, required, status, string};
 use api::concrete::{JemallocPool, StreamPool};
-use api::{Config, DriverContext, Error, Pool, PoolSet, Result};
+use api::{Client, Config, DriverContext, Error, Pool, PoolSet, Result, Stream};
 use std::any::Any;
 use std::ffi::{CString, OsStr, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
@@ -29,6 +29,19 @@ impl Handle {
             pool: pool.clone(),
             name: c_string(name.into()),
             memory: c_string(format!("{} {}", pool.provider().info().kind, pool.provider().info().memory)),
+        }
+    }
+
+    /// # Safety
+    /// As for `Pool::alloc_owned`.
+    #[inline(always)]
+    pub unsafe fn take_cached(&self, size: usize, align: usize, stream: Stream, client: Client) -> Option<NonNull<u8>> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match &self.stream {
+                Some(pool) => pool.take_owned(size, align, stream, client),
+                None => self.pool.take_owned(size, align, stream, client),
+            }
         }
     }
 

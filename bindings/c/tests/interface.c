@@ -159,6 +159,20 @@ static void test_moving(void) {
   umpool_close(set);
 }
 
+static void test_labels(void) {
+  umpool_set *set;
+  umpool_pool *pool;
+  char notes[256] = "";
+  assert(umpool_open("providers.gpu.kind = 'sim'\npools.main.trace = 'labelled.csv'", &set) == 0 && umpool_get(set, "main", &pool) == 0);
+  assert(umpool_label_push("outer") == 0 && umpool_label_push("inner") == 0 && umpool_label_push(NULL) == UMPOOL_INVALID_ARGUMENT);
+  assert(umpool_free(pool, umpool_alloc(pool, 64, 0)) == 0);
+  assert(umpool_label_pop() == 0 && umpool_label_pop() == 0 && umpool_label_pop() == UMPOOL_INVALID_ARGUMENT);
+  umpool_close(set);
+  FILE *file = fopen("labelled.csv.notes", "r");
+  assert(file && fread(notes, 1, sizeof notes - 1, file) && strstr(notes, "\touter\tinner\n"));
+  assert(fclose(file) == 0 && remove("labelled.csv") == 0 && remove("labelled.csv.notes") == 0);
+}
+
 int main(void) {
   umpool_set *set;
   test_opening();
@@ -170,6 +184,7 @@ int main(void) {
   test_limits();
   test_sharing();
   test_moving();
+  test_labels();
   test_closing_under_a_search();
   assert(strstr(umpool_stats_json(set), "\"out_of_memory_errors\":1"));
   assert(strstr(umpool_stats_prometheus(set), "umpool_live_bytes{pool=\"device\""));

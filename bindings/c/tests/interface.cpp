@@ -85,6 +85,8 @@ static void handlers_may_throw() {
 }
 
 int main() {
+  (void)umpool::label("ended");
+  assert(umpool_label_pop() == UMPOOL_INVALID_ARGUMENT);
   blocks_keep_their_pool_and_free_themselves();
   containers_live_in_a_pool();
   errors_name_their_pool();

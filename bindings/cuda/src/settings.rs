@@ -1,4 +1,5 @@
-//! What the environment asks for: `UMPOOL_CONFIG`, `UMPOOL_TRACE` and `UMPOOL_LOG`. They are read at the first allocation.
+//! What the environment asks for: `UMPOOL_CONFIG`, `UMPOOL_TRACE`, `UMPOOL_EXPLAIN` and `UMPOOL_LOG`. They are read
+//! at the first allocation.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -18,8 +19,8 @@ pub enum Role {
     Pinned,
 }
 
-/// By role and device. `None` where there is to be no trace.
-type Recordings = BTreeMap<(Role, i32), Option<Arc<Recording>>>;
+/// By device, and by role unless it is that of `--explain`. `None` where there is to be no trace.
+type Recordings = BTreeMap<(Option<Role>, i32), Option<Arc<Recording>>>;
 
 pub struct Settings {
     /// By role.
@@ -36,10 +37,10 @@ fn variable(name: &str) -> Option<PathBuf> {
 /// The first process and device to come get the file itself. Any other gets its numbers before the extension.
 fn start_trace(path: &Path, device: u32) -> Result<Arc<Recording>> {
     let is_used = path.metadata().is_ok_and(|about| about.len() > 0);
-    let first = (!is_used).then(|| Recorder::new(path).start(device).ok()).flatten();
+    let start = |path: &Path| Recorder::new(path).call_sites(true).start(device);
+    let first = (!is_used).then(|| start(path).ok()).flatten();
     let extension = path.extension().unwrap_or("csv".as_ref()).display();
-    first
-        .map_or_else(|| Recorder::new(path.with_extension(format!("{{pid}}-{{device}}.{extension}"))).start(device), Ok)
+    first.map_or_else(|| start(&path.with_extension(format!("{{pid}}-{{device}}.{extension}"))), Ok)
 }
 
 impl Settings {
@@ -85,16 +86,17 @@ impl Settings {
         let trace = self.trace.as_ref().filter(|_| role != Role::Pinned);
         let is_shared = role == Role::Plain && (trace.is_some() || self.recipe(role).recorder.is_none());
         let role = if is_shared { Role::Ordered } else { role };
-        let start = || {
-            let started = match trace {
-                Some(path) => start_trace(path, device as u32),
-                None => self.recipe(role).recorder.as_ref()?.start(device as u32),
-            };
-            started.inspect_err(|error| log::warn!("{error}")).ok()
+        let asked = || match trace {
+            Some(path) => Some(start_trace(path, device as u32)),
+            None => Some(self.recipe(role).recorder.as_ref()?.start(device as u32)),
         };
-        match lock(&self.recordings).entry((role, device)).or_insert_with(start) {
-            Some(recording) => recording.record(pool),
-            None => pool,
-        }
+        let explaining = || Some(Recorder::for_explaining("cuda{device}")?.start(device as u32));
+        let mut recordings = lock(&self.recordings);
+        let mut add = |pool, role, start: &dyn Fn() -> Option<Result<Arc<Recording>>>| {
+            let start = || start()?.inspect_err(|error| log::warn!("{error}")).ok();
+            recordings.entry((role, device)).or_insert_with(start).iter().fold(pool, |pool, into| into.record(pool))
+        };
+        let pool = add(pool, Some(role), &asked);
+        if role == Role::Pinned { pool } else { add(pool, None, &explaining) }
     }
 }

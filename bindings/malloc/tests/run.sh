@@ -4,7 +4,7 @@ set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd) work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
-c++ -O1 -fno-builtin -w -std=c++17 "$here/meaning.cpp" -o meaning -pthread -ldl
+c++ -g -O1 -fno-builtin -w -std=c++17 "$here/meaning.cpp" -o meaning -pthread -ldl
 echo '__thread int count; void *malloc(unsigned long); __attribute__((constructor)) void start(void) { malloc(9); }
   int touch(void) { return ++count; }' | cc -shared -fPIC -fno-builtin -x c - -o library.so
 for copy in $(seq 0 39); do cp library.so "meaning$copy.so"; done
@@ -40,6 +40,13 @@ for events in 0 1000; do
   config "" $'trace = "full.csv"\nflight_recorder = '$events
   test "$(pooled --config pools.toml sh -c 'ulimit -v 150000 && exec ./meaning fill' 2>errors)" -ge 20
 done
+
+# So do its call sites, which a program's threads, forks and libraries do not notice.
+pooled --explain ./meaning 2>errors
+config "" 'limit = "60MiB"'
+test "$(pooled --config pools.toml --explain ./meaning fill 2>errors)" -ge 59
+grep -q 'Verdict: too much live' errors
+grep -q 'What .*meaning.cpp:[0-9]* in .* allocates grows' errors
 
 config "" "kind = 'disjoint'"
 test "$(pooled --config pools.toml true 2>errors || echo $?)" = 2

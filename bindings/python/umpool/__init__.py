@@ -6,7 +6,18 @@ from typing import TYPE_CHECKING
 
 from . import _library
 from ._library import Error, OutOfMemoryError
-from ._pools import Pool, PoolSet, configure_devices, device_pool, open, open_file, prometheus, region_pool, stats
+from ._pools import (
+    Pool,
+    PoolSet,
+    configure_devices,
+    device_pool,
+    label,
+    open,
+    open_file,
+    prometheus,
+    region_pool,
+    stats,
+)
 
 if TYPE_CHECKING:
     from . import cupy as cupy
@@ -19,6 +30,7 @@ __all__ = [
     "PoolSet",
     "configure_devices",
     "device_pool",
+    "label",
     "open",
     "open_file",
     "prometheus",

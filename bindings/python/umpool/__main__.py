@@ -1,4 +1,7 @@
-"""`python -m umpool run SCRIPT ...` runs an unchanged program, and its child processes, on umpool."""
+"""`python -m umpool run SCRIPT ...` runs an unchanged program, and its child processes, on umpool.
+
+Any other command, such as `report`, goes to the `umpool` program that the package brings.
+"""
 
 import argparse
 import os
@@ -9,6 +12,16 @@ from pathlib import Path
 
 from ._library import HERE, Error
 from ._pools import configure_devices
+
+_PROGRAM = str(HERE / "umpool")
+_ITS_COMMANDS = {
+    "report": "write a page that shows where a trace's memory goes, and why it ran out",
+    "tune": "search pool settings for some traces",
+    "replay": "run traces through pools",
+    "check": "check a config file",
+    "preset": "print a config file to start from",
+    "devices": "list the devices",
+}
 
 
 def _command(script: str) -> list[str] | None:
@@ -44,13 +57,17 @@ def _preload(trace: str | None) -> None:
 
 
 def main() -> None:
+    if sys.argv[1:] and sys.argv[1] in _ITS_COMMANDS:
+        os.execv(_PROGRAM, ["umpool", *sys.argv[1:]])
     parser = argparse.ArgumentParser(prog="python -m umpool")
-    run = parser.add_subparsers(required=True, dest="command").add_parser(
-        "run", help="run a program with PyTorch and CuPy on umpool"
-    )
+    commands = parser.add_subparsers(required=True, dest="command")
+    run = commands.add_parser("run", help="run a program with PyTorch and CuPy on umpool")
+    for name, summary in _ITS_COMMANDS.items():
+        commands.add_parser(name, help=summary)
     run.add_argument("--config", metavar="FILE", help="the config for the devices' pools [default: UMPOOL_CONFIG]")
     run.add_argument("--preload", action="store_true", help="serve the CUDA allocations of all other libraries too")
     run.add_argument("--trace", metavar="FILE", help="record those, for `umpool report`; it implies --preload")
+    run.add_argument("--explain", action="store_true", help="if it runs out of memory, say why and write a report")
     run.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module's name")
     run.add_argument("script", metavar="SCRIPT", help="a Python program, or a command such as torchrun")
     run.add_argument("arguments", nargs=argparse.REMAINDER, metavar="...")
@@ -71,6 +88,8 @@ def main() -> None:
         command = [sys.executable, "-m", options.script] if options.is_module else _command(options.script)
         if command is None:
             parser.exit(2, f"error: {options.script} is neither a file nor a command on the PATH\n")
+        if options.explain:
+            command = [_PROGRAM, "explain", "--", *command]
         os.execv(command[0], [*command, *options.arguments])
     except OSError as error:
         parser.exit(2, f"error: {options.script}: {error.strerror}\n")

@@ -1,8 +1,9 @@
 """The C library, and its errors as exceptions."""
 
+import atexit
 import ctypes
 import os
-from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
+from ctypes import POINTER, c_bool, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 from typing import NoReturn
 
@@ -49,6 +50,9 @@ for _name, _result, *_arguments in (
     ("stats_json", c_char_p, c_void_p),
     ("stats_prometheus", c_char_p, c_void_p),
     ("stat", c_int, c_void_p, c_char_p, POINTER(c_uint64)),
+    ("label_push", c_int, c_char_p),
+    ("label_pop", c_int),
+    ("private_python_stacks", None, c_bool),
     ("private_pinned_pool", c_int, c_uint32, POINTER(c_void_p)),
     ("private_cupy_limit", c_int, c_void_p, c_int, c_size_t),
     ("private_cupy_used", c_size_t, c_int),
@@ -57,6 +61,9 @@ for _name, _result, *_arguments in (
 ):
     _function = getattr(c, f"umpool_{_name}")
     _function.restype, _function.argtypes = _result, _arguments
+
+c.umpool_private_python_stacks(True)
+atexit.register(c.umpool_private_python_stacks, False)
 
 
 class Error(RuntimeError):

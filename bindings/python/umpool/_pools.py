@@ -1,5 +1,6 @@
 """Pools, and sets of them."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -183,6 +184,16 @@ def pinned_pool(device: int) -> Pool:
     """The process's pool of pinned memory. The first call makes it, in this device's context."""
     check(c.umpool_private_pinned_pool(unsigned(device, 32), byref(handle := c_void_p())))
     return Pool(_DEVICES, "pinned", handle)
+
+
+@contextlib.contextmanager
+def label(name: str) -> Iterator[None]:
+    """`with label("decode"):` has traces note that name with each block that this thread allocates. Labels nest."""
+    check(c.umpool_label_push(string(name)))
+    try:
+        yield
+    finally:
+        check(c.umpool_label_pop())
 
 
 def stats() -> dict[str, dict[str, Any]]:

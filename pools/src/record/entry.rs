@@ -22,6 +22,11 @@ pub(super) struct Entry {
     pub stream: Stream,
     pub thread: u32,
     pub action: Action,
+    /// The numbers of two texts, or 0. In the journal, a free has those of its allocation.
+    pub stack: u32,
+    pub label: u32,
+    /// The logarithm of the interval at which the stack was sampled.
+    pub shift: u8,
 }
 
 /// What a row needs while it is made: the longest, and the eight bytes that are written at once.
@@ -117,7 +122,8 @@ mod tests {
         for time in (0..70_000).chain(edges).chain(random) {
             let (mut text, size, thread, seconds) = (Vec::new(), time as usize, time as u32, time / 1_000_000);
             let stream = Stream::from_raw(std::ptr::without_provenance_mut(!size));
-            Entry { time, address: size, size, stream, thread, action: Action::Free }.append_to(&mut text);
+            Entry { time, address: size, size, stream, thread, action: Action::Free, stack: 0, label: 0, shift: 0 }
+                .append_to(&mut text);
             let clock =
                 format!("{:02}:{:02}:{:02}.{:06}", seconds / 3600, seconds / 60 % 60, seconds % 60, time % 1_000_000);
             assert_eq!(

@@ -1,6 +1,7 @@
 //! Turns events into rows of a file: all of them, or the latest when the pool runs out.
 
 use super::entry::{Action, Entry};
+use super::notes::Shortage;
 use super::sheet::Sheet;
 use crate::meta::{MetaMap, MetaVec};
 use std::io;
@@ -53,6 +54,17 @@ impl Journal {
         self.sheet.close()
     }
 
+    pub(super) fn sheet(&mut self) -> &mut Sheet {
+        &mut self.sheet
+    }
+
+    pub(super) fn fail(&mut self, entry: Entry, shortage: Shortage) -> io::Result<()> {
+        self.note(entry)?;
+        (self.capacity > 0).then(|| self.write_latest()).transpose()?;
+        self.sheet.explain(shortage);
+        self.sheet.flush()
+    }
+
     pub(super) fn write(&mut self, mut entries: impl Iterator<Item = Entry>) -> io::Result<()> {
         let noted = entries.try_for_each(|entry| self.note(entry));
         noted.and(self.sheet.flush())
@@ -65,7 +77,7 @@ impl Journal {
             Action::Free | Action::FreeOwned => {
                 let Some(allocation) = self.live.remove(&entry.address) else { return Ok(()) };
                 let stream = if entry.action == Action::Free { entry.stream } else { allocation.stream };
-                entry = Entry { size: allocation.size, stream, action: Action::Free, ..entry };
+                entry = Entry { time: entry.time, thread: entry.thread, stream, action: Action::Free, ..allocation };
             }
             Action::Failure => {}
         }
@@ -82,7 +94,7 @@ impl Journal {
             self.latest[self.oldest] = entry;
             self.oldest = (self.oldest + 1) % self.capacity;
         }
-        if entry.action == Action::Failure { self.write_latest() } else { Ok(()) }
+        Ok(())
     }
 
     fn write_latest(&mut self) -> io::Result<()> {
@@ -99,8 +111,10 @@ impl Journal {
         before.into_values().try_for_each(|entry| earlier.push(entry)).map_err(no_room)?;
         earlier.sort_unstable_by_key(|entry| (entry.time, entry.address));
         self.sheet.start_over();
-        let time = self.latest[0].time;
-        let mut all = earlier.iter().map(|&entry| Entry { time, ..entry }).chain(self.latest.iter().copied());
+        // They keep their times, by which a slow leak shows. That of a block which has been freed since is lost.
+        let first = self.latest[0].time;
+        let earlier = earlier.iter().map(|&entry| Entry { time: entry.time.min(first), ..entry });
+        let mut all = earlier.chain(self.latest.iter().copied());
         all.try_for_each(|entry| self.sheet.add(entry))
     }
 

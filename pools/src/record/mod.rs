@@ -5,18 +5,30 @@
 mod clock;
 mod entry;
 mod journal;
+mod label;
+mod notes;
 mod queue;
+mod sampler;
 mod sheet;
+mod texts;
 
+use crate::budget::Allowance;
 use crate::inside::Inside;
 use crate::pool::forward;
+use crate::sync::Lock;
 use crate::{Block, Client, OutOfMemoryHandler, Pool, Scope, Stats};
 use entry::Action;
+pub use label::Label;
+use notes::Shortage;
 use queue::Queue;
+pub use sampler::FOREIGN_STACK;
 use std::path::PathBuf;
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use umpool_providers::{Error, ErrorKind, Keep, Provider, Result, Stream};
+
+/// The events that `--explain` keeps: a few steps of a large model.
+const EXPLAINED_EVENTS: u32 = 500_000;
 
 /// Puts a trace on a pool, for `umpool replay`, `report` and `tune`, or for RMM's tools.
 ///
@@ -39,12 +51,28 @@ use umpool_providers::{Error, ErrorKind, Keep, Provider, Result, Stream};
 pub struct Recorder {
     path: PathBuf,
     flight_recorder: u32,
+    call_sites: bool,
 }
 
 impl Recorder {
     /// Records to this file, replacing what it holds. `{pid}` and `{device}` in the path stand for those numbers.
     pub fn new(path: impl Into<PathBuf>) -> Self {
-        Self { path: path.into(), flight_recorder: 0 }
+        Self { path: path.into(), flight_recorder: 0, call_sites: false }
+    }
+
+    /// The flight recorder that `--explain` has asked for, if it has. `owner` tells those of one process apart.
+    #[doc(hidden)]
+    pub fn for_explaining(owner: &str) -> Option<Self> {
+        let folder = PathBuf::from(std::env::var_os("UMPOOL_EXPLAIN").filter(|folder| !folder.is_empty())?);
+        let recorder = Self::new(folder.join(format!("{{pid}}-{owner}.csv")));
+        Some(recorder.flight_recorder(EXPLAINED_EVENTS).call_sites(true))
+    }
+
+    /// Keeps the stacks of allocations too, in a second file whose name adds `.notes`. They are sampled by bytes, as
+    /// sparsely as it takes to spend under 2% of the time on them. Off by default.
+    #[must_use]
+    pub fn call_sites(self, are_kept: bool) -> Self {
+        Self { call_sites: are_kept, ..self }
     }
 
     /// Keeps only this many of the latest events, in memory, and writes them with the live blocks each time the pool
@@ -64,13 +92,18 @@ impl Recorder {
         let device = device.to_string();
         let fill = |text: &str| text.replace("{pid}", &std::process::id().to_string()).replace("{device}", &device);
         let path = self.path.to_str().map_or_else(|| self.path.clone(), |text| fill(text).into());
-        Ok(Arc::new(Recording(Queue::start(journal::Journal::open(path, self.flight_recorder as usize)?)?)))
+        let queue = Queue::start(journal::Journal::open(path, self.flight_recorder as usize)?, self.call_sites)?;
+        Ok(Arc::new(Recording { queue, allowances: Lock::new(Vec::new()) }))
     }
 }
 
 /// An open trace, which several pools can write to.
 #[doc(hidden)]
-pub struct Recording(Arc<Queue>);
+pub struct Recording {
+    queue: Arc<Queue>,
+    /// Its pools'. That of a pool covers those that were built beside it.
+    allowances: Lock<Vec<Weak<Allowance>>>,
+}
 
 impl Recording {
     pub fn record(self: &Arc<Self>, pool: Arc<dyn Pool>) -> Arc<dyn Pool> {
@@ -81,11 +114,31 @@ impl Recording {
 
     /// The same, for a pool that `lookup` does not know.
     pub fn record_privately(self: &Arc<Self>, pool: Arc<dyn Pool>) -> Arc<dyn Pool> {
-        Arc::new(Recorded { _recording: self.clone(), queue: self.0.clone(), pool })
+        self.queue.describe(pool.provider().info());
+        let mut allowances = self.allowances.lock();
+        allowances.retain(|known| known.strong_count() > 0);
+        allowances.extend(pool.inside().map(|inside| Arc::downgrade(&inside.allowance())));
+        Arc::new(Recorded { recording: self.clone(), queue: self.queue.clone(), pool })
+    }
+
+    /// Notes a request that `pool` has refused, or that was refused on its behalf under a further limit.
+    pub fn note_failure(&self, pool: &dyn Pool, size: usize, stream: Stream, further_limit: Option<usize>) {
+        self.queue.fail(size, stream, || {
+            let (held_bytes, limit) = match pool.inside().map(Inside::allowance) {
+                Some(own) => {
+                    let all = self.allowances.lock().iter().filter_map(Weak::upgrade).map(|one| one.spent()).max();
+                    let held = all.unwrap_or(0);
+                    (held, (own.limit() != usize::MAX).then(|| held.saturating_add(own.room())))
+                }
+                None => (pool.stats().held_bytes, pool.stats().limit_bytes),
+            };
+            let free_bytes = pool.provider().pages().and_then(|pages| pages.available());
+            Shortage { held_bytes, limit_bytes: limit.into_iter().chain(further_limit).min(), free_bytes }
+        });
     }
 
     pub fn stop(&self) {
-        self.0.stop();
+        self.queue.stop();
     }
 }
 
@@ -97,7 +150,7 @@ impl Drop for Recording {
 
 /// An allocation is noted after it is made and a free before, so no address is ever live twice in the trace.
 struct Recorded {
-    _recording: Arc<Recording>,
+    recording: Arc<Recording>,
     pool: Arc<dyn Pool>,
     queue: Arc<Queue>,
 }
@@ -107,8 +160,7 @@ impl Recorded {
         match &result {
             Ok(block) => self.queue.push(Action::Allocate, block.addr().get(), size, stream),
             Err(error) if error.kind() == ErrorKind::OutOfMemory => {
-                self.queue.push(Action::Failure, 0, size, stream);
-                self.queue.flush();
+                self.recording.note_failure(&*self.pool, size, stream, None);
             }
             Err(_) => {}
         }
@@ -163,6 +215,11 @@ unsafe impl Pool for Recorded {
     unsafe fn alloc_owned(&self, size: usize, align: usize, stream: Stream, client: Client) -> Result<NonNull<u8>> {
         // SAFETY: the caller's promise is the same.
         self.allocated(unsafe { self.pool.alloc_owned(size, align, stream, client) }, size, stream)
+    }
+
+    unsafe fn take_owned(&self, size: usize, align: usize, stream: Stream, client: Client) -> Option<NonNull<u8>> {
+        // SAFETY: the caller's promise is the same.
+        self.allocated(Ok(unsafe { self.pool.take_owned(size, align, stream, client) }?), size, stream).ok()
     }
 
     unsafe fn free_owned(&self, ptr: NonNull<u8>) -> Result<()> {

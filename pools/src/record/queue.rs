@@ -3,15 +3,18 @@
 use super::clock::Clock;
 use super::entry::{Action, Entry};
 use super::journal::Journal;
+use super::notes::Shortage;
+use super::sampler::Sampler;
 use crate::meta::MetaVec;
-use crate::sync::{Lock, platform::seat};
+use crate::sync::Lock;
+use crate::sync::platform::{Seat, seat};
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, Mutex, OnceLock, Weak};
 use std::thread::Thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use umpool_providers::fork::Origin;
-use umpool_providers::{Result, Stream, lock, sys};
+use umpool_providers::{ProviderInfo, Result, Stream, lock, sys};
 
 const INTERVAL: Duration = Duration::from_millis(10);
 /// With this many events waiting, the writer is woken early.
@@ -34,6 +37,7 @@ static QUEUES: LazyLock<Lock<Vec<Weak<Queue>>>> = LazyLock::new(|| {
 pub(super) struct Queue {
     waiting: Lock<MetaVec<Entry>>,
     clock: Clock,
+    sampler: Option<Sampler>,
     origin: Origin,
     is_stopped: AtomicBool,
     writer: OnceLock<Thread>,
@@ -42,8 +46,8 @@ pub(super) struct Queue {
 }
 
 /// The kernel's number for the calling thread. Asking costs a system call, so its seat keeps the answer.
-fn thread_id() -> u32 {
-    let Some(seat) = seat() else { return sys::thread_id() };
+fn thread_id(seat: Option<&Seat>) -> u32 {
+    let Some(seat) = seat else { return sys::thread_id() };
     if seat.kernel_id.load(Relaxed) == 0 {
         seat.kernel_id.store(sys::thread_id(), Relaxed);
     }
@@ -51,10 +55,11 @@ fn thread_id() -> u32 {
 }
 
 impl Queue {
-    pub(super) fn start(journal: Journal) -> Result<Arc<Self>> {
+    pub(super) fn start(journal: Journal, call_sites: bool) -> Result<Arc<Self>> {
         let queue = Arc::new(Self {
             waiting: Lock::new(MetaVec::new()),
             clock: Clock::start(),
+            sampler: call_sites.then(Sampler::default),
             origin: Origin::here(),
             is_stopped: AtomicBool::new(false),
             writer: OnceLock::new(),
@@ -73,11 +78,37 @@ impl Queue {
         !self.is_stopped.load(Relaxed) && !self.origin.is_forked()
     }
 
+    pub(super) fn describe(&self, provider: &ProviderInfo) {
+        self.write(|journal, _| {
+            journal.sheet().describe(provider);
+            Ok(())
+        });
+    }
+
+    #[inline(always)]
+    fn entry(&self, action: Action, address: usize, size: usize, stream: Stream) -> Entry {
+        let (seat, time) = (seat(), self.clock.ticks());
+        let asker = seat.filter(|_| matches!(action, Action::Allocate | Action::Failure));
+        let bytes = if action == Action::Failure { usize::MAX } else { size };
+        let sample = |(sampler, seat): (&Sampler, _)| sampler.sample(seat, bytes, time ^ (address as u64) << 16);
+        let (stack, shift) = self.sampler.as_ref().zip(asker).map_or((0, 0), sample);
+        let label = asker.map_or(0, |seat| seat.label.load(Relaxed));
+        Entry { time, address, size, stream, thread: thread_id(seat), action, stack, label, shift }
+    }
+
+    /// Writes a failed request at once, since the process may be about to end.
+    pub(super) fn fail(&self, size: usize, stream: Stream, shortage: impl FnOnce() -> Shortage) {
+        if self.is_on() {
+            let (entry, shortage) = (self.entry(Action::Failure, 0, size, stream), shortage());
+            self.write(|journal, _| journal.fail(Entry { time: self.clock.scale()(entry.time), ..entry }, shortage));
+        }
+    }
+
     pub(super) fn push(&self, action: Action, address: usize, size: usize, stream: Stream) {
         if !self.is_on() {
             return;
         }
-        let entry = Entry { time: self.clock.ticks(), address, size, stream, thread: thread_id(), action };
+        let entry = self.entry(action, address, size, stream);
         let mut waiting = self.waiting.lock();
         let count = waiting.push(entry).map(|()| waiting.len());
         drop(waiting);
@@ -91,8 +122,10 @@ impl Queue {
 
     /// The writer thread's life.
     fn serve(&self) {
-        let mut quiet_rounds = 0;
+        let (mut quiet_rounds, mut last_round) = (0, Instant::now());
         while self.is_on() {
+            let passed = std::mem::replace(&mut last_round, Instant::now()).elapsed();
+            self.sampler.iter().for_each(|sampler| sampler.rest(passed));
             self.write(|_, batch| {
                 quiet_rounds = if batch.len() < BATCH { quiet_rounds + 1 } else { 0 };
                 Ok(())
@@ -134,6 +167,9 @@ impl Queue {
             drop(open);
             *self.waiting.visit() = MetaVec::new();
             journal.map(Journal::close).inspect(|path| log::warn!("the trace {} has stopped: {error}", path.display()));
+        } else if let Some(error) = journal.sheet().take_complaint() {
+            drop(open);
+            log::warn!("a trace goes on without its notes: {error}");
         }
     }
 

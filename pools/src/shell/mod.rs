@@ -79,15 +79,6 @@ impl<S: Strategy> Shell<S> {
         self.strategy.put(ptr.addr())
     }
 
-    /// The fast path of `alloc_owned` alone. It takes no memory from the provider.
-    ///
-    /// # Safety
-    /// As for `alloc_owned`.
-    #[inline(always)]
-    pub unsafe fn take_owned(&self, size: usize, align: usize, stream: Stream, client: Client) -> Option<NonNull<u8>> {
-        self.strategy.take_owned(size, align, self.resolve(stream).ok()?, client).map(to_pointer)
-    }
-
     /// Whether a provider is calling back into the pool, from under one of its locks.
     #[inline]
     fn is_reentered(&self) -> bool {
@@ -379,6 +370,11 @@ unsafe impl<S: Strategy> Pool for Shell<S> {
 
     unsafe fn disown(&self, ptr: NonNull<u8>) -> Result<()> {
         self.check_caller().and_then(|()| self.strategy.disown(ptr.addr().get()))
+    }
+
+    #[inline(always)]
+    unsafe fn take_owned(&self, size: usize, align: usize, stream: Stream, client: Client) -> Option<NonNull<u8>> {
+        self.strategy.take_owned(size, align, self.resolve(stream).ok()?, client).map(to_pointer)
     }
 
     unsafe fn reuse(&self, size: usize, align: usize, stream: Stream) -> Result<Option<NonNull<u8>>> {

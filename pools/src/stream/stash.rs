@@ -1,7 +1,7 @@
 //! The host memory in which a sleeping pool's contents lie.
 //!
-//! Pinning untouched memory takes about half a second for each GiB, mostly in page faults on one thread. So the first copy
-//! out is staged, and what it has touched is pinned for the copy back and for every later one.
+//! Fresh pinned memory takes about 400 ms for each GiB, and pinning huge pages that have been touched takes 20. So the
+//! first copy out is staged, and what it has touched is pinned for the copy back and for every later one.
 
 use crate::meta::Mapping;
 use crate::source::pointer;

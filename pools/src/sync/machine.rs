@@ -55,6 +55,9 @@ pub(crate) struct Seat {
     pub depth: AtomicU32,
     /// For traces: the kernel's number for the thread, or 0.
     pub kernel_id: AtomicU32,
+    /// For traces: the number of its label, and whether it is taking its stack.
+    pub label: AtomicU32,
+    pub is_sampling: AtomicBool,
     next: AtomicPtr<Seat>,
 }
 
@@ -63,6 +66,8 @@ static NOBODY: Seat = Seat {
     holding: AtomicUsize::new(0),
     depth: AtomicU32::new(0),
     kernel_id: AtomicU32::new(0),
+    label: AtomicU32::new(0),
+    is_sampling: AtomicBool::new(false),
     next: AtomicPtr::new(std::ptr::null_mut()),
 };
 static SEATS: AtomicPtr<Seat> = AtomicPtr::new(std::ptr::null_mut());
@@ -147,6 +152,8 @@ pub(super) fn claim_seat() -> Option<&'static Seat> {
         }
     })?;
     seat.kernel_id.store(0, Relaxed);
+    seat.label.store(0, Relaxed);
+    seat.is_sampling.store(false, Relaxed);
     NUMBERS[thread_hash(NUMBERS.len().ilog2())].store(number as u8, Relaxed);
     hook.set(std::ptr::from_ref(seat).expose_provenance()).then_some(seat)
 }

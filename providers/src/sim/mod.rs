@@ -65,6 +65,8 @@ struct State {
     usage: Usage,
     fault: Option<(u64, ErrorKind)>,
     refusing: bool,
+    /// What a real driver would have added to the live chunks, if that counts against the capacity.
+    rounding: Option<usize>,
     violations: Vec<String>,
     /// Chunks and mapped pages: address to physical range.
     mappings: BTreeMap<usize, Range<u64>>,
@@ -80,6 +82,11 @@ struct State {
     /// To, from and length, while someone is listening.
     copies: Option<Vec<[usize; 3]>>,
     timeline: timeline::Timeline,
+}
+
+/// What CUDA adds to a chunk: small ones share pages, and the rest get whole ones.
+fn rounding(size: usize) -> usize {
+    size.next_multiple_of(if size <= 1 << 20 { 512 } else { crate::sys::HUGE_PAGE }) - size
 }
 
 impl State {
@@ -118,7 +125,7 @@ impl State {
     }
 
     fn take_physical(&mut self, call: &'static str, size: usize, capacity: Option<usize>) -> Result<Range<u64>> {
-        if self.refusing || Some(self.usage.used_bytes.saturating_add(size)) > capacity {
+        if self.refusing || Some((self.usage.used_bytes + self.rounding.unwrap_or(0)).saturating_add(size)) > capacity {
             return Err(full(call));
         }
         self.usage.used_bytes += size;
@@ -177,6 +184,13 @@ impl Sim {
     pub fn fail_call(&self, skip: u64, kind: ErrorKind) {
         let mut state = lock(&self.state);
         state.fault = Some(((state.usage.calls + 1).saturating_add(skip), kind));
+    }
+
+    /// From now on, chunks use up the capacity as they would that of a real device.
+    #[doc(hidden)]
+    pub fn round_like_a_driver(&self) {
+        let mut state = lock(&self.state);
+        state.rounding = Some(state.chunks.values().map(|&size| rounding(size)).sum());
     }
 
     /// Refuses every request for memory while `refusing` is true.
@@ -238,8 +252,10 @@ unsafe impl Provider for Sim {
     fn alloc(&self, size: usize, align: usize) -> Result<NonNull<u8>> {
         self.info.check_request(size, align)?;
         let mut state = self.enter("simAlloc")?;
-        let backing = state.take_physical("simAlloc", size, self.info.capacity)?;
+        let added = state.rounding.map_or(0, |_| rounding(size));
+        let backing = state.take_physical("simAlloc", size, self.info.capacity.map(|all| all.saturating_sub(added)))?;
         let chunk = state.addresses.take(size).inspect_err(|_| state.usage.used_bytes -= size)?;
+        state.rounding = state.rounding.map(|sum| sum + added);
         state.chunks.insert(chunk.addr().get(), size);
         state.mappings.insert(chunk.addr().get(), backing);
         Ok(chunk)
@@ -254,6 +270,7 @@ unsafe impl Provider for Sim {
         state.chunks.remove(&at);
         state.mappings.remove(&at);
         state.usage.used_bytes -= size;
+        state.rounding = state.rounding.map(|sum| sum - rounding(size));
         state.addresses.give(at, size);
         Ok(())
     }

@@ -1,16 +1,12 @@
 //! `replay`: each trace through each pool.
 
-use crate::replay::Replay;
-use crate::trace::{self, Trace};
-use crate::{output, verify::Verifier};
+use crate::{output, traces};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
-use umpool::{Bytes, Config, Device, ErrorKind, Limit, Pool, PoolKind, ProviderKind, Result};
+use umpool::trace::Replayer;
+use umpool::{Bytes, Config, Device, Error, Limit, PoolKind, ProviderKind, Result};
 
-/// The trace is run again for its warm time, this often or until this much time has gone by.
 const WARM_PASSES: usize = 3;
-const WARM_TIME: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -35,7 +31,7 @@ pub struct Options {
 }
 
 /// Memory and calls are those of the first pass, and `ns_per_call` is that of the last.
-#[derive(Default, serde::Serialize)]
+#[derive(serde::Serialize)]
 struct Outcome<'a> {
     trace: &'a str,
     pool: &'a str,
@@ -83,33 +79,6 @@ fn trace_file(config: &Config, pool: &str) -> Option<PathBuf> {
     Some(serde_json::to_value(config).ok()?["pools"][pool]["trace"].as_str()?.into())
 }
 
-fn measure(trace: &Trace, pool: &dyn Pool, verify: bool, warm_passes: usize, outcome: &mut Outcome<'_>) -> Result<()> {
-    let bar = output::progress(format_args!("{} on {}", trace.name, outcome.pool), trace.events.len() as u64);
-    let (mut replay, advance) = (Replay::new(trace, pool)?, |events| bar.inc(events));
-    let first = match verify {
-        true => replay.pass(&mut Verifier::new(&**pool.provider(), trace.slots), advance),
-        false => replay.pass(&mut (), advance),
-    };
-    let stats = pool.stats();
-    (outcome.peak_held_bytes, outcome.provider_calls) = (stats.peak_held_bytes, stats.provider_calls);
-    let (mut last, mut total) = (first.clone()?, first?);
-    (outcome.first_pass_ms, outcome.verified) = (last.as_secs_f64() * 1e3, verify);
-    for pass in 0..warm_passes {
-        if total > WARM_TIME && (pass > 0 || !verify) {
-            break;
-        }
-        bar.reset();
-        match replay.pass(&mut (), advance) {
-            Ok(time) => (last, total) = (time, total + time),
-            // The trace itself has run. A repeat starts from another layout, and under a limit it may not fit.
-            Err(error) if error.kind() == ErrorKind::OutOfMemory => break,
-            Err(error) => return Err(error),
-        }
-    }
-    outcome.ns_per_call = last.as_nanos() as f64 / trace.events.len() as f64;
-    Ok(())
-}
-
 fn row(outcome: &Outcome<'_>) -> [String; 10] {
     let done = |text: String| if outcome.error.is_some() { "failed".into() } else { text };
     [
@@ -127,7 +96,17 @@ fn row(outcome: &Outcome<'_>) -> [String; 10] {
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    let traces = trace::load(&options.traces)?;
+    let mut traces = traces::load(&options.traces)?;
+    let first_failure =
+        traces.iter().find_map(|trace| Some((trace.name().to_string(), trace.failure()?.requested_bytes)));
+    traces.retain(|trace| trace.allocations() > 0);
+    if let Some((name, bytes)) = first_failure.filter(|_| traces.is_empty()) {
+        return Err(Error::input(format!(
+            "{name}: the trace has no allocations, and a request for {} that failed",
+            Bytes(bytes)
+        )));
+    }
+    let inputs = [traces::files(&options.traces), Vec::from_iter(options.config.clone())].concat();
     let mut config = config_or_default(options.config.as_deref())?;
     if let Some(limit) = options.limit {
         config = config.with_limit(limit)?;
@@ -136,22 +115,27 @@ pub fn run(options: &Options) -> Result<()> {
     let mut outcomes = Vec::new();
     for (trace, name) in traces.iter().flat_map(|trace| names.iter().map(move |&name| (trace, name))) {
         let records = trace_file(&config, name);
-        records.iter().try_for_each(|file| output::protect(options.traces.iter().chain(&options.config), file))?;
+        records.iter().try_for_each(|file| output::protect(&inputs, file))?;
         // A recording holds the trace once.
         let (pool, warm_passes) = (config.open_pool(name)?, if records.is_some() { 0 } else { WARM_PASSES });
-        let mut outcome = Outcome {
-            trace: &trace.name,
+        let progress = output::share_done(format_args!("{} on {name}", trace.name()));
+        let measured =
+            Replayer::new(trace).verify(options.verify).warm_passes(warm_passes).progress(&progress).run(&*pool);
+        outcomes.push(Outcome {
+            trace: trace.name(),
             pool: name,
             kind: pool.kind(),
             provider: pool.provider().info().kind.into(),
-            allocations: trace.allocations,
-            peak_live_bytes: trace.peak_live_bytes,
-            skipped: trace.skipped.clone(),
-            ..Outcome::default()
-        };
-        outcome.error =
-            measure(trace, &*pool, options.verify, warm_passes, &mut outcome).err().map(|error| error.to_string());
-        outcomes.push(outcome);
+            allocations: trace.allocations(),
+            peak_live_bytes: trace.peak_live_bytes(),
+            peak_held_bytes: measured.peak_held_bytes,
+            provider_calls: measured.provider_calls,
+            first_pass_ms: measured.first_pass.as_secs_f64() * 1e3,
+            ns_per_call: measured.ns_per_call,
+            verified: measured.is_verified,
+            skipped: trace.skipped().collect(),
+            error: measured.error.map(|error| error.to_string()),
+        });
     }
     if options.json {
         output::json(&outcomes)?;

@@ -2,23 +2,21 @@
 
 mod bench;
 mod compare;
+mod explain;
 mod import_ur;
 mod inspect;
 mod output;
 #[cfg(test)]
 mod properties;
-mod replay;
 mod report;
 mod run;
-mod simulate;
 mod stress;
-mod trace;
+mod traces;
 mod tune;
-mod verify;
 mod workloads;
 
 use clap::{CommandFactory, Parser};
-use std::{path::PathBuf, process::ExitCode};
+use std::{ffi::OsString, path::PathBuf, process::ExitCode};
 use umpool::{ErrorKind, Result};
 
 /// Memory pools for CUDA, OpenCL and host memory.
@@ -48,9 +46,16 @@ enum Command {
     },
     /// Run an unchanged program, and its children, on umpool; it exits as the program does
     Run(run::Options),
+    /// What `--explain` adds, for `python -m umpool run`
+    #[command(hide = true)]
+    Explain {
+        program: OsString,
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
     /// Run allocation traces through pools, and compare their memory and time
     Replay(compare::Options),
-    /// Write a page that shows where a trace's memory goes; it needs no GPU
+    /// Write a page that shows where a trace's memory goes, and why it ran out; it needs no GPU
     Report(report::Options),
     /// Search pool settings for some traces, and write the best as a config file; it needs no GPU
     Tune(tune::Options),
@@ -77,13 +82,17 @@ fn run(command: Command) -> Result<()> {
         Command::Check { config, json } => inspect::check(&config, json),
         Command::Preset { name } => output::print(umpool::Config::preset(&name)?.trim_end()),
         Command::Run(options) => run::run(&options),
+        Command::Explain { program, arguments } => explain::run(std::process::Command::new(program).args(arguments)),
         Command::Replay(options) => compare::run(&options),
         Command::Report(options) => report::run(&options),
         Command::Tune(options) => tune::run(&options),
         Command::Bench(options) => bench::run(&options),
         Command::Stress(options) => stress::run(&options),
-        Command::ImportUr { setting, output: None } => output::print(import_ur::convert(&setting)?.trim_end()),
-        Command::ImportUr { setting, output: Some(path) } => output::save(&path, import_ur::convert(&setting)?),
+        Command::ImportUr { setting, output } => {
+            let (config, warnings) = import_ur::convert(&setting)?;
+            warnings.iter().for_each(|warning| output::note(format_args!("warning: {warning}")));
+            output.map_or_else(|| output::print(config.trim_end()), |path| output::save(&path, config.clone()))
+        }
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Command::command(), "umpool", &mut script);

@@ -6,15 +6,8 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use umpool::trace::plain;
 use umpool::{Error, ErrorKind, Result};
-
-/// Spells out control characters, so that text from a file cannot steer the terminal.
-pub fn plain(text: impl Display) -> String {
-    text.to_string()
-        .chars()
-        .map(|c| if c.is_control() { c.escape_debug().collect() } else { String::from(c) })
-        .collect()
-}
 
 /// A reader that has seen enough, such as `head`, is no error.
 pub fn print(text: impl Display) -> Result<()> {
@@ -53,6 +46,12 @@ pub fn progress(what: impl Display, steps: u64) -> ProgressBar {
     ProgressBar::new(steps).with_style(style).with_message(plain(what)).with_finish(indicatif::ProgressFinish::AndClear)
 }
 
+/// The same, for work that tells of the share that is done.
+pub fn share_done(what: impl Display) -> Box<dyn Fn(f64) + Sync> {
+    let bar = progress(what, 1000);
+    Box::new(move |share| bar.set_position((share * 1000.0) as u64))
+}
+
 /// `part / whole` to three places.
 pub fn ratio(part: usize, whole: usize) -> String {
     if whole == 0 { "-".into() } else { format!("{:.3}", part as f64 / whole as f64) }
@@ -77,6 +76,10 @@ pub fn protect<'a>(inputs: impl IntoIterator<Item = &'a PathBuf>, output: &Path)
     }
 }
 
+pub fn unwritable(path: &Path, error: io::Error) -> Error {
+    Error::new(ErrorKind::Native, format!("{}: {error}", path.display()))
+}
+
 pub fn save(path: &Path, text: String) -> Result<()> {
-    std::fs::write(path, text).map_err(|error| Error::new(ErrorKind::Native, format!("{}: {error}", path.display())))
+    std::fs::write(path, text).map_err(|error| unwritable(path, error))
 }

@@ -1,27 +1,18 @@
 //! What each parser must do with any bytes. The tests here try seeded damage, and `fuzz/` tries libFuzzer's.
 
+use umpool::trace::Trace;
 use umpool::{Config, ErrorKind, IpcHandle};
 
 /// A trace is refused as bad input, or else each of its frees matches a live block and its totals add up.
 pub fn trace(bytes: &[u8]) -> bool {
-    let read = crate::trace::read("file", "name", bytes);
-    for trace in read.iter().flatten() {
-        let (mut sizes, mut live, mut peak) = (vec![None; trace.slots], 0, 0);
-        for event in &trace.events {
-            let before = std::mem::replace(&mut sizes[event.slot as usize], event.is_alloc.then_some(event.size));
-            assert_eq!(before, (!event.is_alloc).then_some(event.size));
-            assert!(usize::from(event.stream) < trace.streams);
-            live = if event.is_alloc { live + event.size } else { live - event.size };
-            peak = peak.max(live);
-        }
-        assert_eq!(peak, trace.peak_live_bytes);
-    }
+    let read = Trace::read("name", bytes);
+    read.iter().flatten().for_each(Trace::validate);
     read.inspect_err(|error| assert_eq!(error.kind(), ErrorKind::InvalidInput)).is_ok()
 }
 
 /// A setting is refused as bad input, or else gives a config with four pools.
 pub fn setting(bytes: &[u8]) -> bool {
-    let text = crate::import_ur::convert(&String::from_utf8_lossy(bytes));
+    let text = crate::import_ur::convert(&String::from_utf8_lossy(bytes)).map(|(text, _)| text);
     text.iter()
         .for_each(|text| assert_eq!(Config::parse(text).map(|config| config.pool_names().count()).ok(), Some(4)));
     text.inspect_err(|error| assert_eq!(error.kind(), ErrorKind::InvalidInput)).is_ok()

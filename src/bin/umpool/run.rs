@@ -14,9 +14,12 @@ pub struct Options {
     /// Serve `malloc` too
     #[arg(long)]
     malloc: bool,
-    /// Record the device's allocations, for `umpool report`
+    /// Record the device's allocations and their call sites, for `umpool report`
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
+    /// If it runs out of memory, say why and write a report
+    #[arg(long)]
+    explain: bool,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
@@ -97,6 +100,9 @@ pub fn run(options: &Options) -> Result<()> {
                 .map_err(|error| Error::input(format!("cannot record to {}: {error}", path.display())))?;
         }
         command.env("UMPOOL_TRACE", absolute(path)?);
+    }
+    if options.explain {
+        return crate::explain::run(command.args(arguments));
     }
     let error = command.args(arguments).exec();
     Err(Error::input(format!("{}: {error}", program.display())))

@@ -190,6 +190,7 @@ class Device {
     // A capture on this stream need not have been announced.
     if (!is_capturing(stream)) trim(books.gather(RecordContext::STATE));
     if (void *block = try_natively(allocate)) return block;
+    umpool_private_note_failure(index, size, stream);
     run_out(size, stream, "the request was for a private pool, such as a graph's or a MemPool");
   }
 

@@ -30,6 +30,8 @@ extern "C" {
 int umpool_private_pinned_pool(uint32_t device, umpool_pool **out);
 // umpool_alloc_owned, if that is quick. It takes no memory from the driver, and sets no error.
 void *umpool_private_take_cached(umpool_pool *, size_t size, size_t align, void *stream, umpool_client);
+// Tells `--explain` of a request that has failed outside the device's pool.
+void umpool_private_note_failure(uint32_t device, size_t size, void *stream);
 // It takes no lock.
 Account umpool_private_account(umpool_pool *);
 // In large holdings, and in small ones. Gives false if the pool's kind cannot tell.

@@ -2,9 +2,10 @@
 
 mod worker;
 
-use crate::{compare, output, verify::corrupt};
+use crate::{compare, output};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
+use umpool::trace::verify::corrupt;
 use umpool::{Bytes, Config, Pool, ProviderKind, Result};
 use worker::{Counts, Round};
 

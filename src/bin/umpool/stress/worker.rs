@@ -1,11 +1,11 @@
 //! The threads of one round, and the calls that they make.
 
-use crate::verify::{Overlaps, Stamped, corrupt};
 use crossbeam_queue::ArrayQueue;
 use fastrand::Rng;
 use std::ptr::NonNull;
 use std::sync::{Mutex, OnceLock};
 use std::time::Instant;
+use umpool::trace::verify::{Overlaps, Stamped, corrupt};
 use umpool::{Access, Error, ErrorKind, Pool, Result, Stream};
 use umpool_providers::lock;
 

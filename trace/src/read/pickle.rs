@@ -3,13 +3,20 @@
 //! Containers live in one table and values refer to them by number, so shared ones cost nothing and nothing recurses.
 
 use std::collections::HashMap;
+use std::io::Read;
 
 const MAX_VALUES: usize = 100_000_000;
+/// Memory stays in proportion to a snapshot's records, which are its entries, segments and blocks: it may have this many
+/// values, and this many for each. One with 200 frames that it shares with no other has nearly as many.
+const FREE_VALUES: usize = 2_000_000;
+const VALUES_OF_A_RECORD: usize = 2048;
+/// A pickle is read only about this far ahead, so that a refusal comes before the rest is decompressed.
+const READ_AHEAD: usize = 64 << 10;
 const MAX_DEPTH: u8 = 32;
 /// Keys are found by a scan, and a snapshot's dicts have a dozen.
 const MAX_KEYS: usize = 256;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Value {
     /// None, a float, or an integer that is negative or above 64 bits.
     Other,
@@ -25,16 +32,22 @@ pub(super) enum Value {
 
 #[derive(Default)]
 pub(super) struct Pickle<'a> {
-    bytes: &'a [u8],
+    input: Option<&'a mut dyn Read>,
+    /// Why that could not be read.
+    failure: Option<std::io::Error>,
+    bytes: Vec<u8>,
     position: usize,
     containers: Vec<Vec<Value>>,
     depths: Vec<u8>,
+    are_records: Vec<bool>,
     stack: Vec<Value>,
     marks: Vec<usize>,
     /// Python numbers its memo in order. `odd_memo` takes any other numbering.
     memo: Vec<Value>,
     odd_memo: HashMap<usize, Value>,
     values: usize,
+    /// The values that its records so far allow, beyond the free ones.
+    earned: usize,
 }
 
 type Step<T = ()> = Result<T, &'static str>;
@@ -45,12 +58,13 @@ fn number(value: u64) -> Value {
 }
 
 impl<'a> Pickle<'a> {
-    /// Gives the pickle and its top value, or the offset of the instruction that failed and why.
-    pub(super) fn read(bytes: &'a [u8]) -> Result<(Self, Value), (usize, &'static str)> {
-        let mut pickle = Self { bytes, ..Self::default() };
+    /// Gives the pickle and its top value.
+    pub(super) fn read(input: &'a mut dyn Read) -> Result<(Self, Value), String> {
+        let mut pickle = Self { input: Some(input), ..Self::default() };
         loop {
-            let start = pickle.position;
-            if let Some(top) = pickle.step().map_err(|why| (start, why))? {
+            let (start, step) = (pickle.position, pickle.step());
+            let explain = |why| pickle.failure.take().map_or(format!("byte {start}: {why}"), |error| error.to_string());
+            if let Some(top) = step.map_err(explain)? {
                 return Ok((pickle, top));
             }
         }
@@ -60,7 +74,7 @@ impl<'a> Pickle<'a> {
         if let Value::List(id) = value { Some(&self.containers[id as usize]) } else { None }
     }
 
-    pub(super) fn text(&self, value: Value) -> Option<&'a [u8]> {
+    pub(super) fn text(&self, value: Value) -> Option<&[u8]> {
         if let Value::Text(start, len) = value { Some(&self.bytes[start as usize..][..len as usize]) } else { None }
     }
 
@@ -75,7 +89,7 @@ impl<'a> Pickle<'a> {
         Some(u64::from(high) << 32 | u64::from(low))
     }
 
-    pub(super) fn text_at(&self, dict: Value, key: &str) -> Option<&'a [u8]> {
+    pub(super) fn text_at(&self, dict: Value, key: &str) -> Option<&[u8]> {
         self.text(self.get(dict, key)?)
     }
 
@@ -84,10 +98,27 @@ impl<'a> Pickle<'a> {
         self.get(dict, key).and_then(|value| self.list(value)).unwrap_or_default()
     }
 
-    fn take(&mut self, len: usize) -> Step<&'a [u8]> {
+    fn take(&mut self, len: usize) -> Step<&[u8]> {
+        if let Some(missing @ 1..) = len.checked_sub(self.bytes.len() - self.position) {
+            self.read_more(missing)?;
+        }
         let taken = self.bytes[self.position..].get(..len).ok_or("the pickle is cut off")?;
         self.position += len;
         Ok(taken)
+    }
+
+    #[cold]
+    fn read_more(&mut self, mut missing: usize) -> Step {
+        while missing > 0 {
+            let mut piece = self.input.as_mut().ok_or(DAMAGED)?.take(READ_AHEAD as u64);
+            match piece.read_to_end(&mut self.bytes).map_err(|error| self.failure = Some(error)) {
+                Ok(count @ 1..) => missing -= count.min(missing),
+                _ => return Err("the pickle is cut off"),
+            }
+            // Long strings take memory too.
+            self.check(self.bytes.len() / 64)?;
+        }
+        Ok(())
     }
 
     fn unsigned(&mut self, width: usize) -> Step<usize> {
@@ -109,7 +140,17 @@ impl<'a> Pickle<'a> {
 
     fn count(&mut self, values: usize) -> Step {
         self.values += values;
-        if self.values > MAX_VALUES { Err("a snapshot may hold at most 100 million values") } else { Ok(()) }
+        self.check(self.values)
+    }
+
+    fn check(&self, values: usize) -> Step {
+        match values {
+            _ if values > MAX_VALUES => Err("a snapshot may hold at most 100 million values"),
+            _ if values > FREE_VALUES + self.earned => {
+                Err("the pickle has millions of values, and too few entries to be a memory snapshot")
+            }
+            _ => Ok(()),
+        }
     }
 
     fn mark(&mut self) -> Step<usize> {
@@ -126,6 +167,12 @@ impl<'a> Pickle<'a> {
         let (container, added) = (id(&target).ok_or(DAMAGED)?, &self.stack[start..]);
         let below = added.iter().filter_map(id).map(|inner| self.depths[inner]).max().unwrap_or(0);
         self.depths[container] = self.depths[container].max(below + 1);
+        // A list may name a record that it has already.
+        self.earned += added.iter().filter_map(id).filter(|&inner| self.are_records[inner]).count();
+        let is_its_key = |&key: &Value| matches!(self.text(key), Some(b"action" | b"size" | b"total_size"));
+        if matches!(target, Value::Dict(_)) && !self.are_records[container] && added.iter().step_by(2).any(is_its_key) {
+            (self.are_records[container], self.earned) = (true, self.earned + VALUES_OF_A_RECORD);
+        }
         let items = &mut self.containers[container];
         items.extend(self.stack.drain(start..));
         match target {
@@ -140,6 +187,7 @@ impl<'a> Pickle<'a> {
         self.count(2)?;
         self.containers.push(Vec::new());
         self.depths.push(0);
+        self.are_records.push(false);
         self.fill(kind(self.depths.len() as u32 - 1), start)
     }
 

@@ -1,13 +1,14 @@
-//! Runs a trace through a pool.
+//! One pass of a trace through a pool.
 
-use crate::trace::{Event, Trace};
+use crate::trace::{Event, Failure, Trace};
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use umpool::{Pool, Result, Stream};
+use umpool_pools::Pool;
+use umpool_providers::{Error, Result, Stream};
 
 /// Sees each block of a pass while it is live.
-pub trait Observer {
+pub(crate) trait Observer {
     fn allocated(&mut self, _index: usize, _event: &Event, _block: NonNull<u8>) -> Result<()> {
         Ok(())
     }
@@ -20,16 +21,16 @@ pub trait Observer {
 impl Observer for () {}
 
 /// A pool, with an attached stream for each of a trace's.
-pub struct Replay<'a> {
+pub(crate) struct Runner<'a> {
     trace: &'a Trace,
     pool: &'a dyn Pool,
     streams: Vec<Stream>,
     blocks: Vec<Option<(NonNull<u8>, &'a Event)>>,
 }
 
-impl<'a> Replay<'a> {
+impl<'a> Runner<'a> {
     /// The streams stay attached for the rest of the pool's life.
-    pub fn new(trace: &'a Trace, pool: &'a dyn Pool) -> Result<Self> {
+    pub(crate) fn new(trace: &'a Trace, pool: &'a dyn Pool) -> Result<Self> {
         let stream = |_| {
             let Some(streams) = pool.provider().streams() else { return Ok(Stream::DEFAULT) };
             let owner = streams.create()?;
@@ -65,24 +66,39 @@ impl<'a> Replay<'a> {
         rest.into_iter().try_for_each(|event| self.free(self.trace.events.len(), event, observer))
     }
 
-    /// Runs every event, then frees what the trace leaves live. Gives the time of the events.
-    pub fn pass(&mut self, observer: &mut impl Observer, mut advance: impl FnMut(u64)) -> Result<Duration> {
+    fn run(&mut self, count: usize, observer: &mut impl Observer, advance: &dyn Fn(usize)) -> Result<Duration> {
         const STRIDE: usize = 4096;
         let (events, mut time) = (&self.trace.events, Duration::ZERO);
-        for (start, stride) in (0..).step_by(STRIDE).zip(events.chunks(STRIDE)) {
+        for (start, stride) in (0..).step_by(STRIDE).zip(events[..count].chunks(STRIDE)) {
             let began = Instant::now();
             for (index, event) in (start..).zip(stride) {
-                let at = |error: umpool::Error| error.context(format_args!("event {} of {}", index + 1, events.len()));
+                let at = |error: Error| error.context(format_args!("event {} of {}", index + 1, events.len()));
                 self.step(index, event, observer).map_err(at)?;
             }
             time += began.elapsed();
-            advance(stride.len() as u64);
+            advance(stride.len());
         }
+        Ok(time)
+    }
+
+    /// Runs every event, then frees what the trace leaves live. Gives the time of the events.
+    pub(crate) fn pass(&mut self, observer: &mut impl Observer, advance: &dyn Fn(usize)) -> Result<Duration> {
+        let time = self.run(self.trace.events.len(), observer, advance)?;
         self.free_the_rest(observer).map(|()| time)
+    }
+
+    /// Runs the events before a failure, and then makes its request. The inner result is that of the request.
+    pub(crate) fn retry(mut self, failure: &Failure, advance: &dyn Fn(usize)) -> Result<Result<()>> {
+        self.run(failure.event, &mut (), advance)?;
+        let (pool, stream) = (self.pool, self.streams[failure.stream as usize]);
+        // SAFETY: the stream is attached, and no work is queued on the block.
+        Ok(unsafe {
+            pool.alloc_async(failure.requested_bytes, 0, stream).and_then(|block| pool.free_async(block, stream))
+        })
     }
 }
 
-impl Drop for Replay<'_> {
+impl Drop for Runner<'_> {
     fn drop(&mut self) {
         let _ = self.free_the_rest(&mut ());
     }

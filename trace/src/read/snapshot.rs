@@ -1,16 +1,14 @@
 //! PyTorch's memory snapshot: the segments at its end, and a history of events for each device.
 
-use super::builder::{Builder, MAX_EVENTS, Record};
+use super::builder::{Builder, MAX_DEVICES, MAX_EVENTS, Record};
 use super::pickle::{Pickle, Value};
-use super::{Trace, unreadable};
-use std::collections::HashSet;
-use umpool::Result;
+use crate::Trace;
+use crate::sites::{Frame, Sites, name};
+use std::collections::{HashMap, HashSet};
 
 const NO_HISTORY: &str = "the snapshot has no allocation history; call torch.cuda.memory._record_memory_history() \
                           before the work, and torch.cuda.memory._dump_snapshot(path) after it";
-const MAX_DEVICES: usize = 256;
-const MAX_FRAMES: usize = 12;
-const MAX_NAME: usize = 200;
+const MAX_FRAMES: usize = 128;
 
 struct Reader<'a> {
     pickle: Pickle<'a>,
@@ -24,8 +22,17 @@ enum Action {
     Free,
     Grow,
     Shrink,
+    Fail,
     Ignore,
-    Skip(&'static str),
+    Unknown,
+}
+
+/// The numbers that one device's trace has given to the pickle's lists of frames, and to its frames, each with whether
+/// that is Python's.
+#[derive(Default)]
+struct Known {
+    stacks: HashMap<Value, Option<u32>>,
+    frames: HashMap<Value, (u32, bool)>,
 }
 
 impl Reader<'_> {
@@ -44,17 +51,28 @@ impl Reader<'_> {
             b"segment_alloc" | b"segment_map" => Action::Grow,
             b"segment_free" | b"segment_unmap" => Action::Shrink,
             b"free_requested" | b"snapshot" => Action::Ignore,
-            b"oom" => Action::Skip("out-of-memory entries skipped"),
-            _ => Action::Skip("entries with unknown actions skipped"),
+            b"oom" => Action::Fail,
+            _ => Action::Unknown,
         };
         let require = |key| match number(key) {
-            None if !matches!(action, Action::Ignore | Action::Skip(_)) => {
+            None if !matches!(action, Action::Fail | Action::Ignore | Action::Unknown) => {
                 Err(format!("`{key}` is not a whole number"))
             }
             found => Ok(found.unwrap_or(0)),
         };
         let (stream, time_us) = (number("stream").unwrap_or(0), number("time_us"));
-        Ok((action, Record { address: require("addr")?, size: require("size")?, stream, time_us }))
+        let free_bytes = number("device_free").map(|bytes| bytes as usize);
+        Ok((
+            action,
+            Record {
+                address: require("addr")?,
+                size: require("size")?,
+                stream,
+                time_us,
+                free_bytes,
+                ..Record::default()
+            },
+        ))
     }
 
     /// The bytes that PyTorch held at the end, and the blocks that were live then.
@@ -72,7 +90,7 @@ impl Reader<'_> {
                 address = pickle.number_at(block, "address").unwrap_or(address);
                 if pickle.text_at(block, "state").is_some_and(|state| state.starts_with(b"active")) {
                     let size = pickle.number_at(block, "requested_size").unwrap_or(whole);
-                    live.push((Record { address, size, stream: number("stream"), time_us: None }, block));
+                    live.push((Record { address, size, stream: number("stream"), ..Record::default() }, block));
                 }
                 address = address.wrapping_add(whole);
             }
@@ -81,25 +99,29 @@ impl Reader<'_> {
     }
 
     /// The innermost frames of Python code or, if there are none, of any code.
-    fn call_site(&self, entry: Value) -> Vec<String> {
-        let pickle = &self.pickle;
-        let text = |frame, key| {
-            let bytes = pickle.text_at(frame, key).unwrap_or_default();
-            String::from_utf8_lossy(&bytes[bytes.len().saturating_sub(MAX_NAME)..])
-        };
-        let frames = pickle.list_at(entry, "frames").iter().copied().take(1000);
-        let python: Vec<_> = frames.clone().filter(|&frame| text(frame, "filename").ends_with(".py")).collect();
-        let chosen = if python.is_empty() { frames.collect() } else { python };
-        let line = |frame| pickle.number_at(frame, "line").unwrap_or(0);
-        let describe = |frame| format!("{}:{} in {}", text(frame, "filename"), line(frame), text(frame, "name"));
-        chosen.into_iter().take(MAX_FRAMES).map(describe).collect()
+    fn stack(&self, entry: Value, known: &mut Known, sites: &mut Sites) -> Option<u32> {
+        let (pickle, list) = (&self.pickle, self.pickle.get(entry, "frames")?);
+        *known.stacks.entry(list).or_insert_with(|| {
+            let number = |&frame: &Value| {
+                *known.frames.entry(frame).or_insert_with(|| {
+                    let [file, function] =
+                        ["filename", "name"].map(|key| name(pickle.text_at(frame, key).unwrap_or_default()));
+                    let (is_python, line) = (file.ends_with(".py"), pickle.number_at(frame, "line").unwrap_or(0));
+                    (sites.add_frame(Frame::Source { file, line, function }), is_python)
+                })
+            };
+            let frames: Vec<_> = pickle.list(list)?.iter().take(1000).map(number).collect();
+            let has_python = frames.iter().any(|&(_, is_python)| is_python);
+            let chosen = frames.into_iter().filter(|&(_, is_python)| is_python == has_python);
+            sites.add_stack(chosen.map(|(frame, _)| frame).take(MAX_FRAMES).collect())
+        })
     }
 
-    fn device(&self, name: String, device: usize, history: &[Value], segments: &[Value]) -> Result<Trace, String> {
+    fn device(&self, device: usize, history: &[Value], segments: &[Value]) -> Result<Option<Trace>, String> {
         let at = |index: usize, why: &str| format!("device {device}, entry {}: {why}", index + 1);
+        let history = self.visit(history)?;
         let read = |(index, &entry)| self.entry(entry).map_err(|why| at(index, &why));
-        let entries = self.visit(history)?.iter().enumerate().map(read).collect::<Result<Vec<_>, _>>()?;
-        let growth = |&(action, record): &(Action, Record)| match action {
+        let growth = |action: Action, record: Record| match action {
             Action::Grow => i128::from(record.size),
             Action::Shrink => -i128::from(record.size),
             _ => 0,
@@ -107,45 +129,59 @@ impl Reader<'_> {
 
         // The history is a ring. A block is older than it if it is first seen being freed, or is never seen at all.
         let (final_held, final_blocks) = self.final_state(segments, device)?;
-        let (mut seen, mut older) = (HashSet::new(), Vec::new());
-        for (&(action, record), &entry) in entries.iter().zip(history) {
+        let (mut seen, mut older, mut held) = (HashSet::new(), Vec::new(), final_held);
+        for (index, entry) in history.iter().enumerate() {
+            let (action, record) = read((index, entry))?;
+            held -= growth(action, record);
             if matches!(action, Action::Alloc | Action::Free) && seen.insert(record.address) && action == Action::Free {
-                older.push((record, entry));
+                older.push((record, *entry));
             }
         }
         older.extend(final_blocks.into_iter().filter(|(record, _)| seen.insert(record.address)));
 
-        let (mut builder, mut origins) = (Builder::default(), Vec::new());
-        let time_us = entries.first().and_then(|(_, record)| record.time_us);
+        let (mut builder, mut known, mut held) = (Builder::default(), Known::default(), held.max(0));
+        let in_bytes = |held: i128| held.clamp(0, isize::MAX as i128) as usize;
+        let time_us = history.first().and_then(|&entry| self.pickle.number_at(entry, "time_us"));
+        let mut with_stack = |record, entry, builder: &mut Builder| Record {
+            stack: self.stack(entry, &mut known, builder.sites()),
+            ..record
+        };
+        builder.note_held(in_bytes(held));
         for (record, entry) in older {
             builder.skip("blocks older than the history, counted as live from its start");
-            builder.alloc(Record { time_us, ..record })?;
-            origins.resize(builder.trace.events.len(), entry);
+            let record = with_stack(Record { time_us, ..record }, entry, &mut builder);
+            builder.alloc(record)?;
         }
-        let mut held = (final_held - entries.iter().map(growth).sum::<i128>()).max(0);
-        let in_bytes = |held: i128| held.clamp(0, isize::MAX as i128) as usize;
-        builder.trace.recorded_held.push((0, in_bytes(held)));
-        for (index, (entry, &origin)) in entries.iter().zip(history).enumerate() {
-            match entry.0 {
-                Action::Alloc => builder.alloc(entry.1).map_err(|why| at(index, why))?,
-                Action::Free => builder.free(entry.1).map_err(|why| at(index, why))?,
-                Action::Skip(what) => builder.skip(what),
+        for (index, entry) in history.iter().enumerate() {
+            let (action, mut record) = read((index, entry))?;
+            if matches!(action, Action::Alloc | Action::Fail) {
+                record = with_stack(record, *entry, &mut builder);
+            }
+            match action {
+                Action::Alloc => builder.alloc(record).map_err(|why| at(index, why))?,
+                Action::Free => builder.free(record).map_err(|why| at(index, why))?,
+                Action::Fail => {
+                    builder.fail(Record { held_bytes: Some(in_bytes(held)), ..record }, "out-of-memory entries skipped")
+                }
+                Action::Unknown => builder.skip("entries with unknown actions skipped"),
                 Action::Ignore => {}
                 Action::Grow | Action::Shrink => {
-                    held += growth(entry);
-                    builder.trace.recorded_held.push((builder.trace.events.len(), in_bytes(held)));
+                    held += growth(action, record);
+                    builder.note_held(in_bytes(held));
                 }
             }
-            origins.resize(builder.trace.events.len(), origin);
         }
-        let mut trace = builder.finish(name);
-        trace.recorded_held.retain(|&(_, bytes)| bytes > 0 || final_held > 0 || held > 0);
-        let sites = trace.largest_at_peak().into_iter().map(|event| (event, self.call_site(origins[event])));
-        trace.call_sites = sites.collect();
-        Ok(trace)
+        Ok(builder.finish().map(|mut trace| {
+            // Without segments, a snapshot does not say what was held.
+            trace.recorded_held.retain(|&(_, bytes)| bytes > 0 || final_held > 0 || held > 0);
+            for failure in &mut trace.failures {
+                failure.held_bytes.take_if(|held| *held < failure.live_bytes);
+            }
+            trace
+        }))
     }
 
-    fn traces(&self, name: &str, top: Value) -> Result<Vec<Trace>, String> {
+    fn traces(&self, top: Value) -> Result<Vec<(usize, Trace)>, String> {
         let pickle = &self.pickle;
         // The oldest snapshots are a bare list of segments.
         let is_segments = |list: &[Value]| list.first().is_some_and(|&first| pickle.get(first, "blocks").is_some());
@@ -161,24 +197,19 @@ impl Reader<'_> {
         for (device, &history) in histories.iter().enumerate() {
             let history = pickle.list(history).ok_or_else(|| format!("the history of device {device} is no list"))?;
             if history.iter().take(MAX_EVENTS).any(|&entry| pickle.text_at(entry, "action") != Some(b"snapshot")) {
-                let name = format!("{name} (device {device})");
-                traces.push(self.device(name, device, history, pickle.list_at(top, "segments"))?);
+                traces.extend(
+                    self.device(device, history, pickle.list_at(top, "segments"))?.map(|trace| (device, trace)),
+                );
             } else {
                 self.visit(history)?;
             }
         }
-        traces.retain(|trace| trace.allocations > 0);
-        match &mut traces[..] {
-            [] => return Err(NO_HISTORY.into()),
-            [only] => only.name = name.into(),
-            _ => {}
-        }
-        Ok(traces)
+        if traces.is_empty() { Err(NO_HISTORY.into()) } else { Ok(traces) }
     }
 }
 
 /// One trace for each device that has a history.
-pub(super) fn read(file: &str, name: &str, bytes: &[u8]) -> Result<Vec<Trace>> {
-    let (pickle, top) = Pickle::read(bytes).map_err(|(at, why)| unreadable(file, format_args!("byte {at}: {why}")))?;
-    Reader { pickle, entries_left: MAX_EVENTS.into() }.traces(name, top).map_err(|why| unreadable(file, why))
+pub(super) fn read(input: &mut dyn std::io::Read) -> Result<Vec<(usize, Trace)>, String> {
+    let (pickle, top) = Pickle::read(input)?;
+    Reader { pickle, entries_left: MAX_EVENTS.into() }.traces(top)
 }

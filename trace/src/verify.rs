@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::ptr::NonNull;
-use umpool::{Access, Error, ErrorKind, MemoryKind, Provider, Result, sim::Sim};
+use umpool_providers::{Access, Error, ErrorKind, MemoryKind, Provider, Result, sim::Sim};
 
 /// Blocks up to this size are read back whole; of larger ones, both ends and some page starts.
 const WHOLE: usize = 64 << 10;
@@ -13,10 +13,10 @@ const PAGE_SAMPLES: usize = 6;
 
 /// Ranges that must not overlap, as start to end.
 #[derive(Default)]
-pub struct Claims(BTreeMap<u64, u64>);
+struct Claims(BTreeMap<u64, u64>);
 
 impl Claims {
-    pub fn claim(&mut self, range: Range<u64>) -> Result<()> {
+    fn claim(&mut self, range: Range<u64>) -> Result<()> {
         if let Some((start, end)) = self.0.range(..range.end).next_back().filter(|(_, end)| **end > range.start) {
             return Err(corrupt(format!("the new block {range:#x?} overlaps the live block {start:#x}..{end:#x}")));
         }
@@ -24,7 +24,7 @@ impl Claims {
         Ok(())
     }
 
-    pub fn release(&mut self, start: u64) {
+    fn release(&mut self, start: u64) {
         self.0.remove(&start);
     }
 }
@@ -113,7 +113,7 @@ impl Overlaps {
 }
 
 /// Both checks, for a replay.
-pub struct Verifier<'a> {
+pub(crate) struct Verifier<'a> {
     provider: &'a dyn Provider,
     overlaps: Overlaps,
     /// By slot.
@@ -121,12 +121,12 @@ pub struct Verifier<'a> {
 }
 
 impl<'a> Verifier<'a> {
-    pub fn new(provider: &'a dyn Provider, slots: usize) -> Self {
+    pub(crate) fn new(provider: &'a dyn Provider, slots: usize) -> Self {
         Self { provider, overlaps: Overlaps::default(), bytes: vec![0; slots] }
     }
 }
 
-impl crate::replay::Observer for Verifier<'_> {
+impl crate::pass::Observer for Verifier<'_> {
     fn allocated(&mut self, index: usize, event: &crate::trace::Event, block: NonNull<u8>) -> Result<()> {
         self.overlaps.add(self.provider, block, event.size)?;
         let byte = (index % 255) as u8 + 1;
@@ -148,7 +148,7 @@ mod tests {
 
     #[test]
     fn overlaps_and_changed_bytes_are_caught() {
-        let provider = umpool::ProviderParams::new(umpool::ProviderKind::Os).build().unwrap();
+        let provider = umpool_providers::ProviderParams::new(umpool_providers::ProviderKind::Os).build().unwrap();
         let (size, mut overlaps) = (5 << 20, Overlaps::default());
         let block = provider.alloc(size, 4096).unwrap();
         let last = block.map_addr(|address| address.saturating_add(size - 1));

@@ -1,21 +1,20 @@
 //! The figures behind a report. Each has a fixed size, however long the trace is.
 
-use crate::replay::Observer;
-use crate::simulate;
+use crate::pass::{Observer, Runner};
 use crate::trace::{Event, Trace};
 use std::ops::Range;
 use std::ptr::NonNull;
-use std::sync::Arc;
-use umpool::{Error, ErrorKind, Pool, Result, sim::Sim};
+use umpool_pools::Pool;
+use umpool_providers::{Error, ErrorKind, Result, sim::Sim};
 
 /// The points of a curve, and the columns of an address map.
-pub const COLUMNS: usize = 900;
+pub(super) const COLUMNS: usize = 900;
 /// Sizes go by powers of 16 from 256 B, and lifetimes by powers of 10 events, with one more for "never freed".
-pub const SIZES: usize = 8;
-pub const LIFETIMES: usize = 7;
+pub(super) const SIZES: usize = 8;
+pub(super) const LIFETIMES: usize = 7;
 
 /// The highest value in each stretch of events.
-pub struct Curve {
+pub(super) struct Curve {
     events: usize,
     pub points: Vec<usize>,
 }
@@ -34,11 +33,11 @@ impl Curve {
         }
     }
 
-    pub fn peak(&self) -> usize {
+    pub(super) fn peak(&self) -> usize {
         self.points.iter().copied().max().unwrap_or(0)
     }
 
-    pub fn live(trace: &Trace) -> Self {
+    pub(super) fn live(trace: &Trace) -> Self {
         let (mut curve, mut live) = (Self::new(trace), 0);
         for (index, event) in trace.events.iter().enumerate() {
             live = if event.is_alloc { live + event.size } else { live - event.size };
@@ -48,7 +47,7 @@ impl Curve {
     }
 
     /// What the allocator under the recorded program held, if the trace says.
-    pub fn recorded(trace: &Trace) -> Option<Self> {
+    pub(super) fn recorded(trace: &Trace) -> Option<Self> {
         let (mut curve, mut held, mut steps) = (Self::new(trace), 0, trace.recorded_held.iter().peekable());
         steps.peek()?;
         for index in 0..trace.events.len() {
@@ -65,7 +64,7 @@ impl Curve {
 
 /// A pool's memory at the peak of live bytes, with its pieces laid end to end.
 #[derive(Default)]
-pub struct AddressMap {
+pub(super) struct AddressMap {
     pub held_bytes: usize,
     /// The live share of each column.
     pub columns: Vec<f64>,
@@ -73,7 +72,7 @@ pub struct AddressMap {
     pub largest: Vec<(usize, Range<usize>)>,
 }
 
-pub struct Run {
+pub(super) struct Run {
     pub name: String,
     pub held: Curve,
     pub peak_held_bytes: usize,
@@ -142,11 +141,11 @@ impl Observer for Watcher<'_> {
     }
 }
 
-pub fn run(trace: &Trace, name: &str, pool: &Arc<dyn Pool>, advance: &dyn Fn(u64)) -> Result<Run> {
+pub(super) fn run(trace: &Trace, name: &str, pool: &dyn Pool, advance: &dyn Fn(usize)) -> Result<Run> {
     let sim =
         Sim::of(&**pool.provider()).ok_or_else(|| Error::new(ErrorKind::Unsupported, "the pool is not on sim"))?;
     let mut watcher = Watcher { trace, sim, held: Curve::new(trace), blocks: vec![None; trace.slots], map: None };
-    let failure = simulate::pass(trace, pool, &mut watcher, advance).err().map(|error| error.to_string());
+    let failure = Runner::new(trace, pool)?.pass(&mut watcher, advance).err().map(|error| error.to_string());
     let (stats, Watcher { held, map, .. }) = (pool.stats(), watcher);
     let (peak_held_bytes, provider_calls) = (stats.peak_held_bytes, stats.provider_calls);
     Ok(Run { name: name.into(), held, peak_held_bytes, provider_calls, map, failure })
@@ -154,12 +153,12 @@ pub fn run(trace: &Trace, name: &str, pool: &Arc<dyn Pool>, advance: &dyn Fn(u64
 
 /// Blocks of one range of sizes.
 #[derive(Clone, Copy, Default)]
-pub struct SizeClass {
+pub(super) struct SizeClass {
     pub by_lifetime: [usize; LIFETIMES],
     pub bytes_at_peak: usize,
 }
 
-pub fn size_classes(trace: &Trace) -> [SizeClass; SIZES] {
+pub(super) fn size_classes(trace: &Trace) -> [SizeClass; SIZES] {
     let class = |size: usize| ((size.max(2) - 1).ilog2().saturating_sub(4) as usize / 4).min(SIZES - 1);
     let (mut classes, mut born) = ([SizeClass::default(); SIZES], vec![0; trace.slots]);
     for (index, event) in trace.events.iter().enumerate() {
