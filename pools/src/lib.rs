@@ -34,6 +34,7 @@ mod stats;
 mod strategy;
 mod stream;
 mod sync;
+mod token;
 mod vacant;
 
 pub use budget::Budget;
@@ -55,7 +56,8 @@ pub use stats::{BucketStats, Stats};
 #[allow(missing_docs)]
 pub mod concrete {
     pub type JemallocPool = crate::shell::Shell<crate::jemalloc::Jemalloc>;
-    pub use crate::{checked::checked, jemalloc::Cache, sync::platform::thread};
+    pub use crate::sync::{NoFork, lock_briefly};
+    pub use crate::{checked::checked, jemalloc::Cache, sync::platform::thread, token::Token};
     pub type DisjointPool = crate::shell::Shell<crate::disjoint::Disjoint>;
     pub type StreamPool = crate::shell::Shell<crate::stream::StreamOrdered>;
 }

@@ -188,6 +188,46 @@ pub fn memory_file(name: &CStr, huge: bool) -> Result<OwnedFd> {
     check("fchmod", unsafe { libc::fchmod(fd, 0o600) }).map(|()| file)
 }
 
+/// Runs calls that write to a pipe or lengthen a file. Where they would raise `SIGPIPE` or `SIGXFSZ`, they only fail.
+pub fn without_signals<T>(work: impl FnOnce() -> std::io::Result<T>) -> std::io::Result<T> {
+    // SAFETY: zeros are empty sets. Only this thread's mask changes, and it is put back.
+    unsafe {
+        let [mut both, mut mask, mut earlier, mut raised]: [libc::sigset_t; 4] = std::mem::zeroed();
+        libc::sigaddset(&mut both, libc::SIGPIPE);
+        libc::sigaddset(&mut both, libc::SIGXFSZ);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &both, &mut mask);
+        libc::sigpending(&mut earlier);
+        let result = work();
+        let signal = match result.as_ref().err().and_then(std::io::Error::raw_os_error) {
+            Some(libc::EPIPE) => Some(libc::SIGPIPE),
+            Some(libc::EFBIG) => Some(libc::SIGXFSZ),
+            _ => None,
+        };
+        // One that was waiting already is the program's own.
+        if let Some(signal) = signal.filter(|&signal| libc::sigismember(&earlier, signal) == 0) {
+            libc::sigaddset(&mut raised, signal);
+            libc::sigtimedwait(&raised, ptr::null_mut(), &libc::timespec { tv_sec: 0, tv_nsec: 0 });
+        }
+        libc::pthread_sigmask(libc::SIG_SETMASK, &mask, ptr::null_mut());
+        result
+    }
+}
+
+/// Standard error, with no lock, no allocation and no signal.
+pub struct Stderr;
+
+impl std::io::Write for Stderr {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        // SAFETY: that many bytes are read.
+        let write = || unsafe { libc::write(libc::STDERR_FILENO, bytes.as_ptr().cast(), bytes.len()) };
+        without_signals(|| write().try_into().map_err(|_| std::io::Error::last_os_error()))
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
 /// Opens a file for writing, and empties it. The standard library would allocate for a long path.
 pub fn create(path: &CStr) -> std::io::Result<std::fs::File> {
     // SAFETY: the path is a C string.
@@ -209,10 +249,11 @@ pub fn punch(file: BorrowedFd<'_>, offset: u64, len: usize) -> Result<()> {
 /// Sets storage aside for part of a file, which grows if need be.
 pub fn claim(file: BorrowedFd<'_>, offset: u64, len: usize) -> Result<()> {
     // SAFETY: it touches no memory.
-    match unsafe { libc::posix_fallocate(file.as_raw_fd(), offset as libc::off_t, len as libc::off_t) } {
+    let claim = || match unsafe { libc::posix_fallocate(file.as_raw_fd(), offset as libc::off_t, len as libc::off_t) } {
         0 => Ok(()),
-        code => Err(io_error("posix_fallocate", &std::io::Error::from_raw_os_error(code))),
-    }
+        code => Err(std::io::Error::from_raw_os_error(code)),
+    };
+    without_signals(claim).map_err(|error| io_error("posix_fallocate", &error))
 }
 
 /// The bytes that are free on a file's file system, or `None` if it does not say.
@@ -287,6 +328,25 @@ pub fn thread_id() -> u32 {
     unsafe { libc::syscall(libc::SYS_gettid) as u32 }
 }
 
+/// Puts the calling thread's number in a word, and has the kernel take it out when the thread ends in any way. This
+/// replaces the thread's list of robust mutexes. If the kernel cannot, the word stays as it is.
+pub fn mark_at_thread_exit(word: &'static AtomicU32) {
+    // The kernel's `robust_list_head`, and then the list's one entry, which leads back to it. Neither is ever freed.
+    let list = Box::leak(Box::new([0usize; 4]));
+    let (head, entry) = (list.as_mut_ptr().expose_provenance(), (&raw const list[3]).addr());
+    *list = [entry, word.as_ptr().expose_provenance().wrapping_sub(entry), 0, head];
+    // SAFETY: the list and the word last for ever.
+    if unsafe { libc::syscall(libc::SYS_set_robust_list, list.as_ptr(), 3 * size_of::<usize>()) } == 0 {
+        word.store(thread_id(), std::sync::atomic::Ordering::SeqCst);
+    }
+}
+
+/// Whether a thread has called `mark_at_thread_exit` on the word, and has not ended.
+pub fn is_thread_alive(word: &AtomicU32) -> bool {
+    const THREAD_BITS: u32 = 0x3fff_ffff;
+    word.load(std::sync::atomic::Ordering::SeqCst) & THREAD_BITS != 0
+}
+
 /// Sleeps until `wake_one`, or for at most that long, unless the word has another value.
 pub fn sleep_while(word: &AtomicU32, value: u32, most: std::time::Duration) {
     let time = libc::timespec { tv_sec: most.as_secs() as _, tv_nsec: most.subsec_nanos() as _ };
@@ -356,8 +416,7 @@ pub fn variable<T>(name: &CStr, read: impl FnOnce(&CStr) -> T) -> Option<T> {
 pub fn complain(text: std::fmt::Arguments<'_>) {
     let mut line = std::io::Cursor::new([0; 1024]);
     let _ = std::io::Write::write_fmt(&mut line, format_args!("umpool: {text}\n"));
-    // SAFETY: that many bytes are written.
-    unsafe { libc::write(libc::STDERR_FILENO, line.get_ref().as_ptr().cast(), line.position() as usize) };
+    let _ = std::io::Write::write(&mut Stderr, &line.get_ref()[..line.position() as usize]);
 }
 
 /// A word for each thread, and a function that gets it when the thread exits, after Rust's own thread-local destructors.

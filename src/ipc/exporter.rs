@@ -1,8 +1,10 @@
 //! The exporting side: the table of exported blocks, and the threads that serve it.
 
 use super::IpcHandle;
+use super::pulse::Pulse;
 use super::socket::{self, Socket};
 use super::wire::{self, Reply, Request};
+use crate::concrete::Token;
 use crate::{Error, Keep, Pool, Result};
 use bytemuck::Zeroable;
 use std::collections::HashMap;
@@ -24,6 +26,7 @@ struct Export {
 struct Table {
     /// Set once the socket is served.
     name: Option<[u8; 16]>,
+    pulse: Option<(Arc<Pulse>, OwnedFd)>,
     exports: HashMap<u64, Arc<Export>>,
     /// By the address of the block's token, and the size.
     ids: HashMap<(usize, usize), u64>,
@@ -33,7 +36,7 @@ struct Table {
 
 /// A block that an opener has open. The token goes before the pool.
 struct Held {
-    _token: Keep,
+    token: Keep,
     pool: Arc<dyn Pool>,
     export: Arc<Export>,
 }
@@ -51,12 +54,16 @@ fn sharing(pool: &dyn Pool) -> Result<&dyn Sharing> {
     pool.provider().sharing().ok_or_else(|| Error::unsupported(why))
 }
 
-fn start() -> Result<[u8; 16]> {
+fn start(pulse: &mut Option<(Arc<Pulse>, OwnedFd)>) -> Result<[u8; 16]> {
     let mut name = [0; 16];
     let drawn = rustix::rand::getrandom(&mut name, rustix::rand::GetRandomFlags::empty());
     drawn.map_err(|errno| sys::io_error("getrandom", &errno.into()))?;
     let listener = Socket::listen(name)?;
+    // Without one, openers ask each time.
+    *pulse = Pulse::create().ok().map(|(pulse, file)| (Arc::new(pulse), file));
+    let beating = pulse.as_ref().map(|(pulse, _)| pulse.clone());
     sys::spawn("umpool-ipc", move || {
+        beating.into_iter().for_each(Pulse::follow_this_thread);
         loop {
             if let Err(error) = listener.accept().and_then(|socket| sys::spawn("umpool-ipc", move || serve(&socket))) {
                 log::debug!("a connection was refused: {error}");
@@ -81,7 +88,12 @@ pub(super) fn export(pool: &Arc<dyn Pool>, ptr: NonNull<u8>, size: usize) -> Res
         table.ids.retain(|_, id| table.exports.contains_key(id));
         table.sweep_at = 2 * table.exports.len() + 64;
     }
-    let exporter = *table.name.insert(table.name.map_or_else(start, Ok)?);
+    let exporter = *table.name.insert(table.name.map_or_else(|| start(&mut table.pulse), Ok)?);
+    if let Some((token, pulse)) =
+        token.downcast_ref::<Token>().zip(table.pulse.as_ref().map(|(pulse, _)| pulse.clone()))
+    {
+        token.set_alarm(move || pulse.count_free());
+    }
     table.last_id += 1;
     let reach = layout.pieces.iter().map(|piece| piece.size as u64).sum();
     let handle = IpcHandle { exporter, id: table.last_id, size: size as u64, reach };
@@ -95,15 +107,17 @@ pub(super) fn export(pool: &Arc<dyn Pool>, ptr: NonNull<u8>, size: usize) -> Res
 fn hold(handle: &IpcHandle) -> Option<Held> {
     let export = lock(&table()).exports.get(&handle.id).filter(|export| export.handle == *handle)?.clone();
     let (pool, token) = (export.pool.upgrade()?, export.token.upgrade()?);
+    token.downcast_ref().is_none_or(|token| !Token::is_freed(token)).then_some(())?;
     // Other openers may be all that keeps the token. The address cannot have been issued again while they do.
     pool.usable_size(NonNull::with_exposed_provenance(export.address)).ok()?;
-    Some(Held { _token: token, pool, export })
+    Some(Held { token, pool, export })
 }
 
 fn describe(held: &Held, piece: u32, reply: &mut Reply) -> Result<Option<OwnedFd>> {
     let layout = &held.export.layout;
     let piece = *layout.pieces.get(piece as usize).ok_or_else(|| Error::argument("there is no such piece"))?;
     reply.set_form(layout.form);
+    reply.code = if held.token.is::<Token>() { wire::IS_WATCHED } else { 0 };
     (reply.address, reply.offset) = (held.export.address.get() as u64, layout.offset as u64);
     (reply.pieces, reply.piece_handle, reply.piece_size) =
         (layout.pieces.len() as u64, piece.handle, piece.size as u64);
@@ -127,6 +141,7 @@ fn answer(
         }
         wire::PIECE => Some(describe(open.get(&handle.id)?.iter().flatten().next()?, request.piece, reply)),
         wire::CHECK => hold(&handle).map(|_| Ok(None)),
+        wire::PULSE => Some(Ok(Some(lock(&table()).pulse.as_ref()?.1.try_clone().ok()?))),
         wire::CLOSE => {
             if open.get_mut(&handle.id)?.pop().is_some() && open[&handle.id].is_empty() {
                 open.remove(&handle.id);
@@ -140,7 +155,7 @@ fn answer(
 /// Answers one opener until it goes, and with it all that it had open.
 fn serve(socket: &Socket) {
     let mut open = HashMap::new();
-    while let Ok((request, _)) = socket.receive::<Request>() {
+    while let Ok((request, _)) = socket.receive::<Request>(None) {
         let (mut reply, mut descriptor) = (Reply::zeroed(), None);
         match answer(&request, &mut open, &mut reply) {
             Some(Ok(given)) => (reply.status, descriptor) = (wire::DONE, given),
@@ -152,6 +167,6 @@ fn serve(socket: &Socket) {
         }
         reply.number = request.number;
         // If the opener has gone, the next receive says so. If not, its other blocks must stay held.
-        let _ = socket.send(&reply, descriptor);
+        let _ = socket.send(&reply, descriptor, None);
     }
 }

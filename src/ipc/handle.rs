@@ -54,9 +54,12 @@ impl IpcHandle {
     /// The handle, with a checksum.
     pub fn to_bytes(&self) -> [u8; Self::LEN] {
         let numbers = [self.id, self.size, self.reach].map(u64::to_le_bytes);
-        let (fields, mut bytes) = ([&MAGIC, &self.exporter[..], numbers.as_flattened()].concat(), [0; Self::LEN]);
-        bytes[..44].copy_from_slice(&fields);
-        bytes[44..].copy_from_slice(&crc32fast::hash(&fields).to_le_bytes());
+        let mut bytes = [0; Self::LEN];
+        bytes[..4].copy_from_slice(&MAGIC);
+        bytes[4..20].copy_from_slice(&self.exporter);
+        bytes[20..44].copy_from_slice(numbers.as_flattened());
+        let checksum = crc32fast::hash(&bytes[..44]);
+        bytes[44..].copy_from_slice(&checksum.to_le_bytes());
         bytes
     }
 

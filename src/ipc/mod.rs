@@ -2,11 +2,14 @@
 //!
 //! An exporter serves a Unix socket in the abstract namespace, so nothing is left behind when it dies. An opener keeps
 //! one connection to it, over which it asks for blocks and gets file descriptors. The exporter holds each block, by
-//! [`Pool::hold`], until the opener closes it or the connection ends.
+//! [`Pool::hold`], until the opener closes it or the connection ends. While its pulse is steady, an opener can open
+//! a block again without asking.
 
+mod connection;
 mod exporter;
 mod handle;
 mod opener;
+mod pulse;
 mod socket;
 mod wire;
 

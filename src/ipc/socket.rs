@@ -12,12 +12,17 @@ use rustix::net::{SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, 
 use std::cell::Cell;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
-use std::sync::{Arc, Mutex, MutexGuard, Once};
-use std::{any::Any, collections::BTreeMap, time::Duration};
-use umpool_providers::fork::{Origin, at_fork};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::{
+    any::Any,
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
+use umpool_providers::fork::{Handlers, Origin};
 use umpool_providers::{lock, sys};
 
-const PATIENCE: Duration = Duration::from_secs(10);
+/// Waking a thread takes longer than most answers, so each side looks for this long before it sleeps.
+const EAGERNESS: Duration = Duration::from_micros(40);
 
 /// What a forked child must not inherit.
 struct Process {
@@ -30,7 +35,7 @@ static PROCESS: Mutex<Process> = Mutex::new(Process { sockets: BTreeMap::new(), 
 fn process() -> MutexGuard<'static, Process> {
     thread_local!(static FORKING: Cell<Option<MutexGuard<'static, Process>>> = const { Cell::new(None) });
     extern "C" fn before() {
-        FORKING.set(Some(lock(&PROCESS)));
+        FORKING.set(Some(FORKING.take().unwrap_or_else(|| lock(&PROCESS))));
     }
     extern "C" fn parent() {
         FORKING.take();
@@ -41,15 +46,15 @@ fn process() -> MutexGuard<'static, Process> {
         // Their locks may be held by threads that the child does not have.
         std::mem::forget(std::mem::take(&mut process.states));
     }
-    static HANDLERS: Once = Once::new();
-    HANDLERS.call_once(|| at_fork(before, parent, child));
+    static HANDLERS: Handlers = Handlers::new(before, parent, child);
+    HANDLERS.register();
     lock(&PROCESS)
 }
 
 /// This process's one value of a type. A forked child starts with a new one.
 pub(super) fn state<T: Any + Default + Send + Sync>() -> Arc<T> {
     let states = &mut process().states;
-    let known = states.iter().find_map(|state| state.clone().downcast().ok());
+    let known = states.iter().find(|state| state.is::<T>()).and_then(|state| state.clone().downcast().ok());
     known.unwrap_or_else(|| {
         let new = Arc::<T>::default();
         states.push(new.clone());
@@ -60,9 +65,17 @@ pub(super) fn state<T: Any + Default + Send + Sync>() -> Arc<T> {
 fn failed(call: &'static str) -> impl Fn(Errno) -> Error {
     move |errno| match errno {
         Errno::CONNREFUSED | Errno::CONNRESET | Errno::PIPE => gone(),
-        Errno::AGAIN => Error::new(ErrorKind::Unavailable, "the block's exporter does not answer"),
+        Errno::AGAIN => silent(),
         _ => sys::io_error(call, &errno.into()),
     }
+}
+
+pub(super) fn silent() -> Error {
+    Error::new(ErrorKind::Unavailable, "the block's exporter does not answer")
+}
+
+fn left(deadline: Instant) -> Duration {
+    deadline.saturating_duration_since(Instant::now())
 }
 
 fn gone() -> Error {
@@ -122,35 +135,66 @@ impl Socket {
         Self::adopt(|| net::accept_with(fd, SocketFlags::CLOEXEC).map_err(failed("accept")))?.require_own_user()
     }
 
-    pub(super) fn connect(name: [u8; 16]) -> Result<Self> {
+    pub(super) fn connect(name: [u8; 16], deadline: Instant) -> Result<Self> {
         let (socket, address) = (Self::new(SocketFlags::empty())?, address(name)?);
         let fd = socket.fd()?;
-        for way in [Timeout::Send, Timeout::Recv] {
-            set_socket_timeout(fd, way, Some(PATIENCE)).map_err(failed("setsockopt"))?;
-        }
-        retry_on_intr(|| net::connect(fd, &address)).map_err(failed("connect"))?;
+        let connect = || {
+            set_socket_timeout(fd, Timeout::Send, Some(left(deadline).max(Duration::from_micros(1))))?;
+            net::connect(fd, &address)
+        };
+        retry_on_intr(connect).map_err(failed("connect"))?;
         socket.require_own_user()
     }
 
-    pub(super) fn send(&self, message: &impl Pod, descriptor: Option<OwnedFd>) -> Result<()> {
-        let (fd, descriptor) = (self.fd()?, descriptor.as_ref().map(AsFd::as_fd));
+    /// Makes a call that does not wait, until the socket is ready for it or the deadline has passed.
+    fn insist<T>(
+        &self,
+        (name, ready): (&'static str, PollFlags),
+        deadline: Option<Instant>,
+        mut call: impl FnMut(BorrowedFd<'_>) -> Result<T, Errno>,
+    ) -> Result<T> {
+        let (fd, began) = (self.fd()?, Instant::now());
+        loop {
+            match call(fd) {
+                Err(Errno::AGAIN | Errno::INTR) if deadline.is_none_or(|deadline| Instant::now() < deadline) => {}
+                result => return result.map_err(failed(name)),
+            }
+            if began.elapsed() < EAGERNESS {
+                std::thread::yield_now();
+                continue;
+            }
+            let time = deadline.and_then(|deadline| left(deadline).try_into().ok());
+            match poll(&mut [PollFd::new(&fd, ready)], time.as_ref()) {
+                Ok(_) | Err(Errno::INTR) => {}
+                Err(errno) => return Err(failed("poll")(errno)),
+            }
+        }
+    }
+
+    pub(super) fn send(
+        &self,
+        message: &impl Pod,
+        descriptor: Option<OwnedFd>,
+        deadline: Option<Instant>,
+    ) -> Result<()> {
+        let descriptor = descriptor.as_ref().map(AsFd::as_fd);
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let (mut control, bytes) = (SendAncillaryBuffer::new(&mut space), [IoSlice::new(bytemuck::bytes_of(message))]);
         if descriptor.is_some() {
             control.push(SendAncillaryMessage::ScmRights(descriptor.as_slice()));
         }
-        retry_on_intr(|| net::sendmsg(fd, &bytes, &mut control, SendFlags::NOSIGNAL))
-            .map(drop)
-            .map_err(failed("sendmsg"))
+        let flags = SendFlags::NOSIGNAL | SendFlags::DONTWAIT;
+        self.insist(("sendmsg", PollFlags::OUT), deadline, |fd| net::sendmsg(fd, &bytes, &mut control, flags)).map(drop)
     }
 
-    pub(super) fn receive<T: Pod>(&self) -> Result<(T, Option<OwnedFd>)> {
-        let (fd, mut message) = (self.fd()?, T::zeroed());
+    pub(super) fn receive<T: Pod>(&self, deadline: Option<Instant>) -> Result<(T, Option<OwnedFd>)> {
+        let mut message = T::zeroed();
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let mut bytes = [IoSliceMut::new(bytemuck::bytes_of_mut(&mut message))];
-        let received = retry_on_intr(|| net::recvmsg(fd, &mut bytes, &mut control, RecvFlags::CMSG_CLOEXEC));
-        let received = received.map_err(failed("recvmsg"))?;
+        let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT;
+        let received =
+            self.insist(("recvmsg", PollFlags::IN), deadline, |fd| net::recvmsg(fd, &mut bytes, &mut control, flags))?;
         if received.flags.contains(net::ReturnFlags::CTRUNC) {
             return Err(failed("recvmsg")(Errno::MFILE));
         }

@@ -11,10 +11,14 @@ pub(super) const PIECE: u32 = 2;
 pub(super) const CHECK: u32 = 3;
 /// Ends one `OPEN`.
 pub(super) const CLOSE: u32 = 4;
+/// Asks for the pulse's file. The first release answers `STALE`.
+pub(super) const PULSE: u32 = 5;
 
 pub(super) const DONE: u32 = 0;
 pub(super) const STALE: u32 = 1;
 pub(super) const FAILED: u32 = 2;
+/// The code of a `DONE` for a block whose free will show in the pulse.
+pub(super) const IS_WATCHED: i32 = 1;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]

@@ -5,6 +5,7 @@ use std::io::{BufRead, BufReader, Lines, Write};
 use std::os::unix::{fs::PermissionsExt, process::CommandExt};
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use umpool::{
     Buffer, Config, ErrorKind, IpcBlock, IpcHandle, Pool, PoolAllocator, ProviderKind, ProviderParams, Stream,
 };
@@ -179,6 +180,52 @@ fn opens_are_counted_and_a_dead_exporter_is_an_error() {
     assert_eq!([first, second].map(|handle| kind_of(handle.open())), [ErrorKind::Unavailable; 2]);
     assert_eq!(Peer::new().ask(format!("open {second}")), "Unavailable");
     assert_eq!(sum(&blocks[1]).unwrap(), crc(b"one"));
+}
+
+#[test]
+fn every_open_of_a_stopped_exporters_handles_fails_within_ten_seconds() {
+    let mut peer = Peer::new();
+    let handles = ["a", "b", "c", "d"].map(|text| peer.ask(format!("export {text}")).parse::<IpcHandle>().unwrap());
+    let (mut status, pid) = (0, peer.0.id() as i32);
+    unsafe { (libc::kill(pid, libc::SIGSTOP), libc::waitpid(pid, &mut status, libc::WUNTRACED)) };
+    let began = std::time::Instant::now();
+    let open = |handle: IpcHandle| std::thread::spawn(move || kind_of(handle.open()));
+    assert_eq!(handles.map(open).map(|thread| thread.join().unwrap()), [ErrorKind::Unavailable; 4]);
+    // One after another, two would take twenty.
+    assert!(began.elapsed().as_secs() < 18);
+    unsafe { libc::kill(pid, libc::SIGCONT) };
+    assert_eq!(sum(&handles[2].open().unwrap()).unwrap(), crc(b"c"));
+}
+
+#[test]
+fn a_reopen_is_refused_from_the_moment_of_the_free() {
+    let (pool, count) = (pool(SHARED), 300);
+    let buffers: Vec<_> = (0..count).map(|_| Buffer::<u8>::zeroed(&pool, 64).unwrap()).collect();
+    let handles: Vec<_> = buffers.iter().map(|buffer| buffer.export().unwrap()).collect();
+    let (_open, freed) = (Vec::from_iter(handles.iter().map(|handle| handle.open().unwrap())), AtomicUsize::new(0));
+    let check = || {
+        let stale = freed.load(SeqCst);
+        handles[stale.saturating_sub(2)..stale]
+            .iter()
+            .for_each(|handle| assert_eq!(kind_of(handle.open()), ErrorKind::InvalidPointer));
+        assert!(handles[count - 1].open().is_ok());
+    };
+    let mut buffers = buffers.into_iter();
+    freed.store(buffers.by_ref().take(100).count(), SeqCst);
+    check();
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while freed.load(SeqCst) < count - 1 {
+                check()
+            }
+        });
+        for buffer in buffers.by_ref().take(count - 101) {
+            assert!(buffer.export().and_then(|handle| handle.open().and(handle.open())).is_ok());
+            drop(buffer);
+            freed.fetch_add(1, SeqCst);
+            check();
+        }
+    });
 }
 
 #[test]

@@ -1,9 +1,10 @@
 //! Fork, and process exit.
 
 use crate::support::*;
+use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
-use umpool::{ErrorKind, Pool, PoolKind, ProviderKind, Stream};
+use umpool::{ErrorKind, Label, Pool, PoolKind, ProviderKind, ProviderParams, Recorder, Stream};
 
 /// Runs `work` in a forked child, and says whether it gave true within ten seconds.
 fn in_child(work: impl FnOnce() -> bool) -> bool {
@@ -86,6 +87,46 @@ fn what_a_child_writes_to_private_memory_stays_in_the_child() {
         fill(5);
         assert!(in_child(|| replace(5, 6) && in_child(|| replace(6, 7)) && replace(6, 8)), "{pool:?}");
         has(5);
+    }
+}
+
+#[test]
+fn a_file_can_be_opened_again_while_a_child_lives() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let open = || ProviderParams::new(ProviderKind::File).path(file.path().to_str().unwrap().into()).build();
+    let mut provider = Some(open().unwrap());
+    assert!(in_child(|| provider.take().is_some()) && open().is_err());
+    let child = unsafe { libc::fork() };
+    (child == 0).then(|| unsafe { libc::_exit(libc::sleep(30) as i32) });
+    let reopened = provider.map(drop).map(|()| open());
+    unsafe { (libc::kill(child, libc::SIGKILL), libc::waitpid(child, &mut 0, 0)) };
+    assert!(matches!(reopened, Some(Ok(_))));
+}
+
+#[test]
+fn a_closed_pipe_and_a_limit_on_files_raise_no_signal() {
+    if !is_alone("process::a_closed_pipe_and_a_limit_on_files_raise_no_signal") {
+        return;
+    }
+    let (folder, (reader, writer)) = (tempfile::tempdir().unwrap(), std::io::pipe().unwrap());
+    let piped = Recorder::new(format!("/proc/self/fd/{}", writer.as_raw_fd())).record(on_sim(stream_pool())).unwrap();
+    unsafe {
+        libc::signal(libc::SIGPIPE, libc::SIG_DFL);
+        libc::setrlimit(libc::RLIMIT_FSIZE, &libc::rlimit { rlim_cur: 100_000, rlim_max: 100_000 });
+    }
+    drop(reader);
+    let path = folder.path().join("t.csv");
+    let (filed, _label) = (Recorder::new(&path).record(on_sim(stream_pool())).unwrap(), Label::new("for the notes"));
+    for pool in [piped, filed] {
+        (0..10_000).for_each(|_| unsafe { pool.free(pool.alloc(64, 0).unwrap()) }.unwrap());
+    }
+    assert!(std::fs::read(path).unwrap().last().is_none_or(|&last| last == b'\n'));
+    let file = ProviderParams::new(ProviderKind::File).path(folder.path().to_str().unwrap().into());
+    for provider in [file, ProviderParams::new(ProviderKind::Os).shared(true), ProviderParams::new(ProviderKind::Os)] {
+        assert_eq!(
+            kind_of(stream_pool().build(provider.build().unwrap()).unwrap().alloc(4 * MIB, 0)),
+            ErrorKind::OutOfMemory
+        );
     }
 }
 

@@ -5,11 +5,12 @@
 
 use crate::errors::{guard, required, status};
 use crate::sets::{Handle, block_in};
+use api::concrete::lock_briefly;
 use api::{Client, Error, ErrorKind, Result, Stream};
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::{c_int, c_void};
 use std::ptr::NonNull;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 struct Share {
     handle: &'static Handle,
@@ -24,7 +25,7 @@ struct Share {
 static SHARES: Mutex<BTreeMap<c_int, Share>> = Mutex::new(BTreeMap::new());
 
 fn with_share<T>(device: c_int, work: impl FnOnce(&mut Share) -> T) -> Result<T> {
-    required(SHARES.lock().unwrap_or_else(PoisonError::into_inner).get_mut(&device)).map(work)
+    required(lock_briefly(&SHARES).get_mut(&device)).map(work)
 }
 
 /// Counts the block that `alloc` gives, if the limit allows it.
@@ -50,7 +51,7 @@ fn take(
 #[unsafe(no_mangle)]
 pub extern "C" fn umpool_private_cupy_limit(handle: Option<&'static Handle>, device: c_int, limit: usize) -> c_int {
     status(|| {
-        let (handle, mut shares) = (required(handle)?, SHARES.lock().unwrap_or_else(PoisonError::into_inner));
+        let (handle, mut shares) = (required(handle)?, lock_briefly(&SHARES));
         let open = || Share { handle, client: Client::new(), limit: 0, used: 0, sizes: HashMap::new() };
         shares.entry(device).or_insert_with(open).limit = if limit == 0 { usize::MAX } else { limit };
         Ok(())

@@ -5,7 +5,7 @@ use crate::sets::{Handle, Out, start_logging};
 use api::{Config, Error, ErrorKind, Pool, PoolSet, Recorder, Recording, Result, Stream};
 use std::collections::BTreeMap;
 use std::ffi::{c_char, c_int};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 const DEFAULT_CONFIG: &str = "providers.gpu.kind = 'cuda'\n[pools.main]";
 /// The contract keeps it from giving chunks back unasked, which would wait for the device.
@@ -22,7 +22,7 @@ struct Devices {
     recordings: BTreeMap<u32, Arc<Recording>>,
 }
 
-fn devices() -> MutexGuard<'static, Devices> {
+fn devices() -> Result<MutexGuard<'static, Devices>> {
     static DEVICES: Mutex<Devices> = Mutex::new(Devices {
         recipe: None,
         pools: BTreeMap::new(),
@@ -30,7 +30,7 @@ fn devices() -> MutexGuard<'static, Devices> {
         pinned: None,
         recordings: BTreeMap::new(),
     });
-    DEVICES.lock().unwrap_or_else(PoisonError::into_inner)
+    umpool_providers::fork::lock_or_give_up(&DEVICES)
 }
 
 fn recipe(path: Option<String>, name: Option<String>) -> Result<(Config, String)> {
@@ -49,7 +49,7 @@ fn recipe(path: Option<String>, name: Option<String>) -> Result<(Config, String)
 }
 
 pub fn handles<'a>() -> Vec<&'a Handle> {
-    let devices = devices();
+    let Ok(devices) = devices() else { return Vec::new() };
     devices.pools.values().chain(devices.regions.values()).copied().chain(devices.pinned).collect()
 }
 
@@ -69,13 +69,13 @@ fn keep(known_as: &str, pool: Arc<dyn Pool>, recording: Option<&Arc<Recording>>)
 /// Tells `--explain` of a request that a framework has refused without asking the device's pool.
 pub fn note_failure(device: u32, size: usize, stream: Stream, limit: Option<usize>) {
     let known = |devices: &Devices| Some((devices.recordings.get(&device)?.clone(), *devices.pools.get(&device)?));
-    let known = known(&devices());
+    let known = devices().ok().and_then(|devices| known(&devices));
     known.inspect(|(recording, handle)| recording.note_failure(&*handle.pool, size, stream, limit));
 }
 
 /// The first call makes it, in the context of `device`. Every device can use its memory.
 pub fn pinned_pool(device: u32) -> Result<&'static Handle> {
-    let mut devices = devices();
+    let mut devices = devices()?;
     let new = || open(Config::parse(PINNED_CONFIG)?, "main", device).map(|pool| keep("pinned", pool, None));
     let handle = devices.pinned.map_or_else(new, Ok)?;
     Ok(devices.pinned.insert(handle))
@@ -85,7 +85,7 @@ pub fn pinned_pool(device: u32) -> Result<&'static Handle> {
 pub unsafe extern "C" fn umpool_configure_devices(path: *const c_char, name: *const c_char) -> c_int {
     // SAFETY: the caller passes C strings or nulls.
     let [path, name] = [path, name].map(|text| unsafe { string(text) }.ok().map(|text| text.to_string_lossy().into()));
-    status(|| match &mut *devices() {
+    status(|| match &mut *devices()? {
         Devices { recipe: chosen, pools, .. } if pools.is_empty() => recipe(path, name).map(|new| *chosen = Some(new)),
         _ => Err(Error::new(ErrorKind::InvalidArgument, "it is too late to choose a config: a device's pool is open")),
     })
@@ -125,7 +125,7 @@ impl Devices {
 pub extern "C" fn umpool_device_pool(device: u32, out: Out<'_, *const Handle>) -> c_int {
     status(|| {
         let out = required(out)?.write(std::ptr::null());
-        devices().pool(device).map(|handle| *out = handle)
+        devices()?.pool(device).map(|handle| *out = handle)
     })
 }
 
@@ -134,6 +134,6 @@ pub unsafe extern "C" fn umpool_region_pool(device: u32, name: *const c_char, ou
     status(|| {
         // SAFETY: the caller passes a C string.
         let (out, name) = (required(out)?.write(std::ptr::null()), unsafe { string(name) }?.to_string_lossy());
-        devices().region(device, &name).map(|handle| *out = handle)
+        devices()?.region(device, &name).map(|handle| *out = handle)
     })
 }

@@ -74,7 +74,8 @@ pub fn block_in(handle: Option<&Handle>, work: impl FnOnce() -> Result<NonNull<u
 }
 
 pub fn start_logging() {
-    let _ = env_logger::Builder::from_env(env_logger::Env::new().filter_or("UMPOOL_LOG", "warn")).try_init();
+    let mut logger = env_logger::Builder::from_env(env_logger::Env::new().filter_or("UMPOOL_LOG", "warn"));
+    let _ = logger.target(env_logger::Target::Pipe(Box::new(umpool_providers::sys::Stderr))).try_init();
 }
 
 /// An `umpool_set`.

@@ -5,15 +5,16 @@ use crate::sets::{Handle, Out, status_in};
 use api::{Error, IpcBlock, IpcHandle};
 use std::collections::BTreeMap;
 use std::ffi::c_int;
+use std::ops::DerefMut;
 use std::ptr::NonNull;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
 type Bytes = [u8; IpcHandle::LEN];
 
 /// One entry for each open, by address.
-fn open_blocks() -> MutexGuard<'static, BTreeMap<usize, Vec<IpcBlock>>> {
+fn open_blocks() -> impl DerefMut<Target = BTreeMap<usize, Vec<IpcBlock>>> {
     static OPEN: Mutex<BTreeMap<usize, Vec<IpcBlock>>> = Mutex::new(BTreeMap::new());
-    OPEN.lock().unwrap_or_else(PoisonError::into_inner)
+    api::concrete::lock_briefly(&OPEN)
 }
 
 #[unsafe(no_mangle)]

@@ -6,7 +6,9 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/wait.h>
 #include <umpool.h>
+#include <unistd.h>
 
 static const char CONFIG[] = "providers.ram.kind = 'os'\nproviders.gpu.kind = 'sim'\n"
                              "pools.host.provider = 'ram'\npools.device.provider = 'gpu'\n";
@@ -159,6 +161,35 @@ static void test_moving(void) {
   umpool_close(set);
 }
 
+static atomic_bool has_forked;
+
+static void *keep_opening(void *handle) {
+  void *first, *again;
+  assert(umpool_ipc_open(handle, &first, NULL) == 0);
+  while (!has_forked) assert(umpool_ipc_open(handle, &again, NULL) == 0 && umpool_ipc_close(again) == 0);
+  assert(umpool_ipc_close(first) == 0);
+  return NULL;
+}
+
+static void test_forks_amid_opens(void) {
+  umpool_set *set;
+  umpool_pool *pool;
+  umpool_ipc_handle handle;
+  pthread_t threads[3];
+  assert(umpool_open("providers.ram = { kind = 'os', shared = true }\n[pools.main]", &set) == 0 && umpool_get(set, "main", &pool) == 0);
+  void *block = umpool_alloc(pool, 64, 0), *opened;
+  assert(umpool_ipc_export(pool, block, &handle) == 0);
+  for (int index = 0; index < 3; index++) assert(pthread_create(&threads[index], NULL, keep_opening, &handle) == 0);
+  for (int round = 0, status; round < 400; round++) {
+    if (!fork()) alarm(30), _exit(umpool_ipc_open(&handle, &opened, NULL));
+    assert(wait(&status) > 0 && status == 0);
+  }
+  has_forked = 1;
+  for (int index = 0; index < 3; index++) assert(pthread_join(threads[index], NULL) == 0);
+  assert(umpool_free(pool, block) == 0);
+  umpool_close(set);
+}
+
 static void test_labels(void) {
   umpool_set *set;
   umpool_pool *pool;
@@ -185,6 +216,7 @@ int main(void) {
   test_sharing();
   test_moving();
   test_labels();
+  test_forks_amid_opens();
   test_closing_under_a_search();
   assert(strstr(umpool_stats_json(set), "\"out_of_memory_errors\":1"));
   assert(strstr(umpool_stats_prometheus(set), "umpool_live_bytes{pool=\"device\""));

@@ -47,7 +47,8 @@ impl Settings {
     /// `None` if the config is wrong. The driver then serves everything.
     pub fn get() -> Option<&'static Self> {
         static SETTINGS: LazyLock<Option<Settings>> = LazyLock::new(|| {
-            let _ = env_logger::Builder::from_env(env_logger::Env::new().filter_or("UMPOOL_LOG", "warn")).try_init();
+            let mut logger = env_logger::Builder::from_env(env_logger::Env::new().filter_or("UMPOOL_LOG", "warn"));
+            let _ = logger.target(env_logger::Target::Pipe(Box::new(umpool_providers::sys::Stderr))).try_init();
             Settings::read().inspect_err(|error| log::error!("umpool serves no CUDA memory: {error}")).ok()
         });
         SETTINGS.as_ref()

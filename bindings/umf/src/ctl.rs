@@ -6,7 +6,7 @@ use crate::properties::store;
 use crate::provider::Provider;
 use std::ffi::{CStr, c_char, c_int};
 use std::ptr::with_exposed_provenance;
-use umpool_providers::lock;
+use umpool::concrete::lock_briefly;
 
 const READ: c_int = 0;
 pub const EXEC: c_int = 2;
@@ -93,7 +93,7 @@ fn by_name(mut query: Query) -> Outcome {
     let name = if query.peek() == "{}" { string(query.pointer()?) } else { query.word().as_bytes() };
     let has_name = |pool: &&Pool| fetch(|out| call!(pool.name(out))).is_ok_and(|own| own != 0 && string(own) == name);
     // No pool can be destroyed meanwhile.
-    let all = lock(&pool::ALL);
+    let all = lock_briefly(&pool::ALL);
     // SAFETY: the listed pools are alive.
     let named: Vec<_> = all.iter().filter_map(|&handle| unsafe { Pool::at(handle) }.ok()).filter(has_name).collect();
     if query.rest() == "count" && !named.is_empty() {

@@ -9,7 +9,8 @@ use crate::provider::Provider;
 use crate::tracker::{self, Owner};
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, Weak};
-use umpool_providers::lock;
+use umpool::concrete::lock_briefly;
+use umpool_providers::fork::lock_or_give_up;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 #[repr(C)]
@@ -57,7 +58,7 @@ unsafe fn checksum(handle: usize, length: usize) -> Outcome<u32> {
 
 pub fn close_all(owner: Owner) {
     let mut closed = Vec::new();
-    lock(&OPEN).retain(|_, opens| {
+    lock_briefly(&OPEN).retain(|_, opens| {
         closed.extend(opens.extract_if(.., |mapping| mapping.owner == owner));
         !opens.is_empty()
     });
@@ -72,7 +73,7 @@ fn open(pool: &Pool, header: &Header, data: usize) -> Outcome<Arc<Mapping>> {
     if header.chunk == 0 {
         return map();
     }
-    let (mut chunks, key) = (lock(&CHUNKS), (owner, header.process, header.chunk));
+    let (mut chunks, key) = (lock_or_give_up(&CHUNKS)?, (owner, header.process, header.chunk));
     chunks.get(&key).and_then(Weak::upgrade).map(Ok).unwrap_or_else(|| {
         chunks.retain(|_, mapping| mapping.strong_count() > 0);
         map().inspect(|mapping| _ = chunks.insert(key, Arc::downgrade(mapping)))
@@ -131,7 +132,7 @@ unsafe extern "C" fn umfOpenIPCHandle(pool: Option<&Pool>, handle: usize, out: O
         require(header.checksum == unsafe { checksum(handle, header.length) }?)?;
         let mapping = open(pool, &header, handle + size_of::<Header>())?;
         let start = mapping.start;
-        lock(&OPEN).entry(start).or_default().push(mapping);
+        lock_briefly(&OPEN).entry(start).or_default().push(mapping);
         Ok(start + header.offset)
     })
 }
@@ -139,7 +140,7 @@ unsafe extern "C" fn umfOpenIPCHandle(pool: Option<&Pool>, handle: usize, out: O
 #[unsafe(no_mangle)]
 extern "C" fn umfCloseIPCHandle(inside: usize) -> Code {
     status(|| {
-        let mut open = lock(&OPEN);
+        let mut open = lock_briefly(&OPEN);
         let (&start, opens) = given(open.range_mut(..=inside).next_back())?;
         let mapping = given(opens.pop_if(|mapping| inside - start < mapping.size))?;
         if opens.is_empty() {

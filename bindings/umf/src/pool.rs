@@ -7,7 +7,7 @@ use crate::{ipc, tracker};
 use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use umpool_providers::lock;
+use umpool::concrete::lock_briefly;
 
 const OWN_PROVIDER: u32 = 1;
 const DISABLE_TRACKING: u32 = 2;
@@ -83,7 +83,7 @@ unsafe extern "C" fn umfPoolCreate(
         let builtin = unsafe { builtin::Pool::behind(&ops, state) };
         let (shortcut, (count, tag)) = (builtin.map(builtin::Pool::shortcut).unwrap_or_default(), Default::default());
         Box::leak(Box::write(place, Pool { shortcut, ops, state, provider, builtin, count, tag, flags }));
-        lock(&ALL).push(handle);
+        lock_briefly(&ALL).push(handle);
         Ok(handle)
     })
 }
@@ -93,7 +93,7 @@ unsafe extern "C" fn umfPoolDestroy(pool: Option<Box<Pool>>) -> Code {
     status(|| {
         let pool = given(pool)?;
         let handle = address(&*pool);
-        lock(&ALL).retain(|&other| other != handle);
+        lock_briefly(&ALL).retain(|&other| other != handle);
         ipc::close_all(handle);
         let finalized = call!(pool.finalize());
         tracker::remove_all(handle);

@@ -4,7 +4,8 @@ use crate::abi::{Outcome, address, call, given};
 use crate::provider::Provider;
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockWriteGuard};
+use std::sync::{Arc, Mutex, PoisonError, RwLock};
+use umpool::concrete::NoFork;
 use umpool_providers::lock;
 
 /// A pool's handle.
@@ -26,8 +27,9 @@ pub struct Chunk {
 type Levels = Vec<BTreeMap<usize, Arc<Chunk>>>;
 static LEVELS: RwLock<Levels> = RwLock::new(Vec::new());
 
-fn levels() -> RwLockWriteGuard<'static, Levels> {
-    LEVELS.write().unwrap_or_else(PoisonError::into_inner)
+fn change<T>(work: impl FnOnce(&mut Levels) -> T) -> T {
+    let _no_fork = NoFork::begin();
+    work(&mut LEVELS.write().unwrap_or_else(PoisonError::into_inner))
 }
 
 fn overlapping(level: &BTreeMap<usize, Arc<Chunk>>, start: usize, size: usize) -> Option<&Arc<Chunk>> {
@@ -38,32 +40,37 @@ fn overlapping(level: &BTreeMap<usize, Arc<Chunk>>, start: usize, size: usize) -
 pub fn add(owner: Owner, provider: Provider, start: usize, size: usize) {
     static NEXT_ID: AtomicU64 = AtomicU64::new(1);
     let chunk = Chunk { owner, provider, start, size, id: NEXT_ID.fetch_add(1, Relaxed), exported: Mutex::default() };
-    let mut levels = levels();
-    let depth = levels.iter().rposition(|level| overlapping(level, start, size).is_some()).map_or(0, |outer| outer + 1);
-    if depth == levels.len() {
-        levels.push(BTreeMap::new());
-    }
-    levels[depth].insert(start, Arc::new(chunk));
+    change(|levels| {
+        let depth =
+            levels.iter().rposition(|level| overlapping(level, start, size).is_some()).map_or(0, |outer| outer + 1);
+        if depth == levels.len() {
+            levels.push(BTreeMap::new());
+        }
+        levels[depth].insert(start, Arc::new(chunk));
+    });
 }
 
 /// Gives the chunk's size, if it was there.
 pub fn remove(owner: Owner, start: usize) -> Option<usize> {
     let is_there = |level: &&mut BTreeMap<_, Arc<Chunk>>| level.get(&start).is_some_and(|chunk| chunk.owner == owner);
     // A chunk is dropped with no lock held, since that may call the user's provider.
-    let chunk = levels().iter_mut().find(is_there)?.remove(&start)?;
+    let chunk = change(|levels| levels.iter_mut().find(is_there)?.remove(&start))?;
     Some(chunk.size)
 }
 
 pub fn remove_all(owner: Owner) {
     let mut removed = Vec::new();
-    for level in levels().iter_mut() {
-        removed.extend(level.values().filter(|chunk| chunk.owner == owner).cloned());
-        level.retain(|_, chunk| chunk.owner != owner);
-    }
+    change(|levels| {
+        for level in levels {
+            removed.extend(level.values().filter(|chunk| chunk.owner == owner).cloned());
+            level.retain(|_, chunk| chunk.owner != owner);
+        }
+    });
 }
 
 /// Looks at the innermost chunk that holds an address.
 pub fn find<T>(address: usize, look: impl FnOnce(&Arc<Chunk>) -> T) -> Outcome<T> {
+    let _no_fork = NoFork::begin();
     let levels = LEVELS.read().unwrap_or_else(PoisonError::into_inner);
     given(levels.iter().rev().find_map(|level| overlapping(level, address, 1)).map(look))
 }

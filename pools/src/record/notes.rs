@@ -90,6 +90,10 @@ impl Notes {
         if self.text.is_empty() {
             return Ok(());
         }
+        sys::without_signals(|| self.write())
+    }
+
+    fn write(&mut self) -> io::Result<()> {
         let file = match &mut self.file {
             Some(file) => file,
             None => {

@@ -5,7 +5,7 @@ use super::notes::{Notes, Shortage};
 use std::fs::{File, TryLockError};
 use std::io::{self, Seek, Write};
 use std::path::PathBuf;
-use umpool_providers::{Error, ProviderInfo, Result};
+use umpool_providers::{Error, ProviderInfo, Result, sys};
 
 /// Text is written in pieces that stay in the processor's cache.
 const PIECE: usize = 256 << 10;
@@ -94,7 +94,7 @@ impl Sheet {
             return Ok(());
         }
         let whole_rows = self.file.seek(io::SeekFrom::End(0));
-        let written = self.file.write_all(&self.text);
+        let written = sys::without_signals(|| self.file.write_all(&self.text));
         self.text.clear();
         written.inspect_err(|_| drop(whole_rows.and_then(|len| self.file.set_len(len))))
     }

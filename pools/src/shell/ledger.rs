@@ -13,6 +13,7 @@ use crate::pool::not_live;
 use crate::scope::Watch;
 use crate::source::Source;
 use crate::strategy::{Request, Strategy};
+use crate::token::Token;
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use umpool_providers::{Error, Event, Keep, Result, Stream, Streams};
@@ -145,7 +146,7 @@ impl Ledger {
     pub(super) fn token(&mut self, strategy: &impl Strategy, address: usize) -> Result<Keep> {
         self.enter(strategy, address)?;
         self.entry(address).is_shared = true;
-        Ok(self.entry(address).token.get_or_insert_with(|| Arc::new(())).clone())
+        Ok(self.entry(address).token.get_or_insert_with(|| Arc::new(Token::default())).clone())
     }
 
     /// A block that another process or pool may be using.
@@ -305,6 +306,7 @@ impl Ledger {
             self.entry(address).uses.pop();
         }
         if let Some(token) = self.entry(address).token.take().and_then(others_keep) {
+            token.downcast_ref().into_iter().for_each(Token::note_free);
             self.hold(address, &token);
         }
         if let Some((stream, event)) = self.entry(address).earlier_work.take() {

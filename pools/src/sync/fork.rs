@@ -1,9 +1,9 @@
 //! Makes `fork` wait for a moment when no other thread holds a lock.
 
 use super::machine::{HOOKS, heavy_fence, seats, thread, wait_until};
-use std::sync::Once;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use umpool_providers::fork::Handlers;
 
 /// The thread that is forking, or 0.
 static FORKER: AtomicUsize = AtomicUsize::new(0);
@@ -17,12 +17,12 @@ pub(super) fn is_under_way() -> bool {
 
 #[cold]
 pub(super) fn watch() {
-    static WATCHING: Once = Once::new();
-    WATCHING.call_once(|| umpool_providers::fork::at_fork(before, in_parent, in_child));
+    static HANDLERS: Handlers = Handlers::new(before, in_parent, in_child);
+    HANDLERS.register();
 }
 
 extern "C" fn before() {
-    wait_until(|| FORKER.compare_exchange(0, thread(), SeqCst, Relaxed).is_ok());
+    wait_until(|| FORKER.load(Relaxed) == thread() || FORKER.compare_exchange(0, thread(), SeqCst, Relaxed).is_ok());
     heavy_fence();
     for seat in seats().filter(|seat| seat.thread.load(Relaxed) != thread()) {
         // A thread may go from one way of holding to the other, so `holding` is read on both sides of `depth`.
@@ -33,10 +33,13 @@ extern "C" fn before() {
 }
 
 extern "C" fn in_parent() {
-    FORKER.store(0, Release);
+    let _ = FORKER.compare_exchange(thread(), 0, Release, Relaxed);
 }
 
 extern "C" fn in_child() {
+    if FORKER.load(Relaxed) == 0 {
+        return;
+    }
     for seat in seats().filter(|seat| seat.thread.load(Relaxed) != thread()) {
         seat.holding.store(0, Relaxed);
         seat.depth.store(0, Relaxed);

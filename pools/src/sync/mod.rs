@@ -12,7 +12,9 @@ mod fork;
 mod gate;
 mod lock;
 mod machine;
+mod no_fork;
 pub(crate) mod platform;
 
 pub(crate) use gate::{Gate, Inside, rarely};
 pub(crate) use lock::{Guard, Lock};
+pub use no_fork::{NoFork, lock_briefly};

@@ -4,7 +4,7 @@ use super::Cuda;
 use super::api::{Api, Handle, IpcMemHandle, created, cu};
 use crate::import::{Import, mismatch};
 use crate::sharing::{Form, Layout, Pieces, Sharing};
-use crate::{Error, ErrorKind, Page, Pages, ProviderKind, ProviderParams, Result, lock};
+use crate::{Error, ErrorKind, Page, Pages, ProviderKind, ProviderParams, Result};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::ptr::{NonNull, null_mut};
 use std::sync::{Arc, Mutex};
@@ -76,7 +76,7 @@ impl Drop for Mapping {
 /// The provider of the device with this UUID. It is kept, since making a context takes far longer than an import.
 fn importer(wanted: [u8; 16]) -> Result<Arc<Cuda>> {
     static KNOWN: Mutex<Vec<([u8; 16], Arc<Cuda>)>> = Mutex::new(Vec::new());
-    let (api, mut known) = (Api::get()?, lock(&KNOWN));
+    let (api, mut known) = (Api::get()?, crate::fork::lock_or_give_up(&KNOWN)?);
     if let Some((_, cuda)) = known.iter().find(|(uuid, _)| *uuid == wanted) {
         return Ok(cuda.clone());
     }

@@ -66,9 +66,8 @@ impl PageFile {
         let start = self.free.take(size, 1).ok_or_else(Error::too_large)?;
         let grown = match self.storage {
             Storage::Memory if start + size <= self.len => Ok(()),
-            Storage::Memory => {
-                self.file.set_len((start + size) as u64).map_err(|error| sys::io_error("ftruncate", &error))
-            }
+            Storage::Memory => sys::without_signals(|| self.file.set_len((start + size) as u64))
+                .map_err(|error| sys::io_error("ftruncate", &error)),
             // Space is claimed now, so that a full disk is an error here and not a signal later.
             _ => sys::claim(self.file.as_fd(), start as u64, size),
         };
@@ -91,5 +90,14 @@ impl PageFile {
         }
         self.free.give(page.handle as usize, page.size);
         Ok(())
+    }
+}
+
+impl Drop for PageFile {
+    /// A forked child, or a process that has mapped a block, would keep the lock.
+    fn drop(&mut self) {
+        if !self.is_forked() {
+            let _ = self.file.unlock();
+        }
     }
 }

@@ -7,9 +7,9 @@ use crate::{Page, fork, sys};
 use std::collections::BTreeMap;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr::NonNull;
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU64, AtomicUsize};
-use std::sync::{Mutex, Once};
 
 /// One mapped page. Entries are reused and never freed.
 #[derive(Default)]
@@ -34,9 +34,8 @@ pub(super) struct PrivatePages {
 }
 
 fn new_entry() -> &'static Entry {
-    static WATCHING: Once = Once::new();
-    extern "C" fn nothing() {}
-    WATCHING.call_once(|| fork::at_fork(nothing, nothing, in_child));
+    static HANDLERS: fork::Handlers = fork::Handlers::in_child(in_child);
+    HANDLERS.register();
     let entry: &Entry = Box::leak(Box::default());
     let _ = ENTRIES.fetch_update(Release, Acquire, |first| {
         entry.next.store(first, Relaxed);

@@ -13,6 +13,7 @@ use std::collections::HashMap;
 use std::ffi::{CString, c_char, c_int};
 use std::ptr::with_exposed_provenance;
 use std::sync::{Arc, Mutex};
+use umpool::concrete::lock_briefly;
 use umpool::{Block, Error, ErrorKind, IpcBlock, IpcHandle, Pool, PoolKind, PoolParams};
 use umpool_providers::{lock, sys};
 
@@ -211,13 +212,13 @@ unsafe extern "C" fn ipc_open(own: &Provider, data: usize, out: Out<usize>) -> C
         let block = IpcHandle::from_bytes(handle.map(u64::to_ne_bytes).as_flattened())?.open()?;
         require(offset < block.size() as u64)?;
         let start = address(block.as_ptr().as_ptr()) + offset as usize;
-        lock(&own.opened).entry(start).or_default().push(block);
+        lock_briefly(&own.opened).entry(start).or_default().push(block);
         Ok(start)
     })
 }
 
 extern "C" fn ipc_close(own: &Provider, start: usize, _size: usize) -> Code {
-    let mut opened = lock(&own.opened);
+    let mut opened = lock_briefly(&own.opened);
     let block = opened.get_mut(&start).and_then(Vec::pop);
     if opened.get(&start).is_some_and(Vec::is_empty) {
         opened.remove(&start);
