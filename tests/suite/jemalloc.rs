@@ -18,6 +18,23 @@ fn churn(pool: &Arc<dyn Pool>) {
 }
 
 #[test]
+fn a_trim_misses_nothing_of_threads_that_are_exiting() {
+    let pool = on_os(jemalloc());
+    for round in 0..4000 {
+        // A scope ends before its threads give their caches back.
+        std::thread::scope(|scope| {
+            for _ in 0..3 {
+                scope.spawn(|| {
+                    (1..40).for_each(|step| unsafe { pool.free(pool.alloc(step * step * 8, 0).unwrap()) }.unwrap())
+                });
+            }
+        });
+        pool.trim(0).unwrap();
+        assert_eq!(pool.stats().held_bytes, 0, "in round {round}");
+    }
+}
+
+#[test]
 fn the_limit_and_trim_reach_the_caches_of_idle_threads() {
     let (pool, barrier) = (on_os(jemalloc().arenas(4).limit(Limit::Bytes(16 * MIB))), Barrier::new(5));
     std::thread::scope(|scope| {

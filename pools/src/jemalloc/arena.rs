@@ -101,8 +101,9 @@ impl Arena {
             bins.with_empty |= u128::from(has_more) << class;
             classes &= classes - 1;
         }
-        self.empty_since_ms.store(since_ms, Relaxed);
         receive(shed);
+        // Only now, so that a trim waits for the slabs that are on their way.
+        self.empty_since_ms.store(since_ms, Relaxed);
     }
 }
 

@@ -174,9 +174,10 @@ pub(super) trait Cached: Sync + 'static {
 /// While the guard lives, no other thread can touch the cache.
 unsafe fn drain<G>(pool: &dyn Cached, cache: &Cache, enter: impl Fn() -> Option<G>) {
     for class in bins() {
-        let mut batch = Batch::new();
+        // The guard stays until the blocks have arrived, so that a trim waits for them.
+        let (Some(_guard), mut batch) = (enter(), Batch::new()) else { continue };
         // SAFETY: the caller's promise.
-        enter().inspect(|_| unsafe { cache.spill(class, usize::MAX, &mut batch) });
+        unsafe { cache.spill(class, usize::MAX, &mut batch) };
         pool.take_back(batch.blocks());
     }
 }
@@ -252,7 +253,7 @@ fn thread_exits() {
     each_pool(|pool| {
         if let Some((slot, cache)) = pool.threads().probes().find_map(|slot| Some((slot, slot.cache_of(thread())?))) {
             pool.threads().on_leaving.get().inspect(|forget| forget());
-            // Sweeps go on while this waits for an arena.
+            // Sweeps of idle caches go on while this waits for an arena.
             // SAFETY: this thread is the owner, so the gate keeps visitors out.
             unsafe { drain(pool, cache, || cache.gate.enter()) };
             let mut caches = pool.threads().caches.lock();

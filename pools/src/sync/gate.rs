@@ -13,7 +13,7 @@ const CLOSED: u8 = 2;
 #[inline]
 pub(crate) fn rarely() {}
 
-/// Only the owner enters, and it never blocks while inside. One visitor at a time closes.
+/// Only the owner enters, and inside it waits for nothing that a visitor holds. One visitor at a time closes.
 #[repr(C)]
 pub(crate) struct Gate {
     busy: AtomicBool,
