@@ -7,7 +7,8 @@ cargo build --release --workspace
 built=${CARGO_TARGET_DIR:-target}/release
 mkdir -p "$built/umf"
 # nodelete: threads run the library's code as they exit, so dlclose must leave it mapped.
-"${CC:-cc}" -O2 -Wall -Werror -shared -fPIC "$here"/src/*.c "$built/libumpool_umf.a" -o "$built/umf/libumf.so.1" \
+"${CC:-cc}" -O2 -Wall -Werror -shared -fPIC "$here"/src/*.c -o "$built/umf/libumf.so.1" \
+  -Wl,--whole-archive "$built/libumpool_umf.a" -Wl,--no-whole-archive,--no-undefined-version \
   -Wl,-soname,libumf.so.1,--version-script="$here/libumf.map",--gc-sections,--strip-debug,-Bsymbolic,-z,nodelete,-z,defs \
   -lpthread -ldl -lm
 ln -sf libumf.so.1 "$built/umf/libumf.so"

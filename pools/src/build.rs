@@ -40,9 +40,7 @@ impl PoolParams {
         }
         let pool: Arc<dyn Pool> = match self.kind() {
             PoolKind::Jemalloc => publish(jemalloc::Jemalloc::open(source, &self.values)?),
-            PoolKind::Disjoint => {
-                publish(Arc::new(Shell::new(disjoint::Disjoint::new(source, &self.values, &self.shared_limit)?)))
-            }
+            PoolKind::Disjoint => publish(Arc::new(Shell::new(disjoint::Disjoint::new(source, self)?))),
             PoolKind::Proxy => publish(Arc::new(Shell::new(proxy::Proxy::new(source, self.values.cache)))),
             PoolKind::Stream => publish(Arc::new(Shell::new(stream::StreamOrdered::new(source, &self.values)?))),
         };

@@ -42,6 +42,7 @@ pub struct PoolParams {
     pub(crate) values: Values,
     pub(crate) shared_limit: Option<SharedLimit>,
     pub(crate) budget: Option<Budget>,
+    pub(crate) has_small_slabs: bool,
 }
 
 settings! {
@@ -103,7 +104,7 @@ settings! {
 impl PoolParams {
     /// A pool of this kind with every setting at its default.
     pub fn new(kind: PoolKind) -> Self {
-        Self { kind, values: Values::default(), shared_limit: None, budget: None }
+        Self { kind, values: Values::default(), shared_limit: None, budget: None, has_small_slabs: false }
     }
 
     /// Counts the empty slabs that this `disjoint` pool keeps against a cap that it shares with others.
@@ -117,6 +118,14 @@ impl PoolParams {
     #[must_use]
     pub fn budget(mut self, budget: Budget) -> Self {
         self.budget = Some(budget);
+        self
+    }
+
+    /// Leaves a `slab_min_size` below 4 KiB as it is, where the provider can start each slab on a page.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn small_slabs(mut self) -> Self {
+        self.has_small_slabs = true;
         self
     }
 

@@ -57,6 +57,7 @@ pub use streams::{Clearing, Event, Keep, OwnedStream, Stream, Streams};
 pub use {
     build::import,
     import::Import,
+    os::numa::{best_nodes, node_sizes},
     provider::{Direction, Transfer},
 };
 

@@ -18,7 +18,9 @@ impl Code {
     pub const INVALID: Self = Self(3);
     pub const ALIGNMENT: Self = Self(4);
     pub const UNSUPPORTED: Self = Self(5);
+    pub const USER_SPECIFIC: Self = Self(6);
     pub const UNAVAILABLE: Self = Self(7);
+    pub const OUT_OF_RESOURCES: Self = Self(8);
     pub const NO_PATH: Self = Self(9);
 
     pub fn check(self) -> Outcome {
@@ -75,6 +77,16 @@ pub fn address<T>(pointer: *const T) -> usize {
     pointer.expose_provenance()
 }
 
+/// Copies an array, which may be null if it is empty.
+///
+/// # Safety
+/// `start` is null or has `count` elements.
+pub unsafe fn array<T: Copy>(start: *const T, count: usize) -> Outcome<Vec<T>> {
+    require(count == 0 || !start.is_null())?;
+    // SAFETY: the caller's promise.
+    Ok((0..count).map(|index| unsafe { start.add(index).read_unaligned() }).collect())
+}
+
 /// Calls an entry of `$owner.ops` on `$owner.state`, if it is there. The arguments are the C caller's, or made here.
 macro_rules! invoke {
     ($owner:ident.$entry:ident($($argument:expr),*)) => {
@@ -97,7 +109,7 @@ pub const fn version(minor: u32) -> u32 {
 
 /// A `va_list`. Both x86-64 and AArch64 pass one as its address.
 pub type Arguments = *mut c_void;
-type Control<S> = unsafe extern "C" fn(S, c_int, *const c_char, usize, usize, c_int, Arguments) -> Code;
+pub type Control<S> = unsafe extern "C" fn(S, c_int, *const c_char, usize, usize, c_int, Arguments) -> Code;
 
 /// `umf_memory_pool_ops_t`, for functions whose first argument is `S`.
 #[derive(Clone, Copy, Default)]
@@ -180,6 +192,7 @@ impl ProviderOps {
         let ops = unsafe { read_table(table, &sizes) }?;
         let needed = ops.initialize.and(ops.finalize).and(ops.alloc).and(ops.free).and(ops.last_error);
         given(needed.and(ops.recommended_page_size).and(ops.min_page_size).and(ops.name))?;
+        require(ops.version < version(2) || ops.cache_line_size.is_some())?;
         let ipc = [ops.ipc_get.is_some(), ops.ipc_put.is_some(), ops.ipc_open.is_some(), ops.ipc_close.is_some()];
         require(ipc == [ops.ipc_size.is_some(); 4] && ops.merge.is_some() == ops.split.is_some())?;
         Ok(ops)

@@ -1,19 +1,86 @@
 //! The paths of `umfCtlGet`, `umfCtlSet` and `umfCtlExec`, as far as a pool or provider. Its table has the rest.
 
-use crate::abi::{Arguments, Code, Outcome, call, fetch, given, require, status};
+use crate::abi::{Arguments, Code, Control, Outcome, address, array, call, fetch, given, pointer, require, status};
+use crate::defaults::{self, Defaults};
 use crate::pool::{self, Pool};
 use crate::properties::store;
 use crate::provider::Provider;
-use std::ffi::{CStr, c_char, c_int};
+use crate::{config, logger};
+use std::ffi::{CStr, CString, c_char, c_int};
 use std::ptr::with_exposed_provenance;
 use umpool::concrete::lock_briefly;
 
 const READ: c_int = 0;
+pub const WRITE: c_int = 1;
 pub const EXEC: c_int = 2;
 const PROGRAMMATIC: c_int = 1;
+const CONFIG: c_int = 2;
 
 unsafe extern "C" {
     fn umpool_ctl_next(arguments: Arguments) -> usize;
+    fn umpool_ctl_send(
+        entry: Control<usize>,
+        state: usize,
+        source: c_int,
+        path: *const c_char,
+        value: usize,
+        size: usize,
+        kind: c_int,
+        ...
+    ) -> Code;
+}
+
+/// What is written to a path: a program's bytes, or a string from the environment.
+#[derive(Clone)]
+pub struct Value {
+    bytes: Vec<u8>,
+    source: c_int,
+}
+
+impl Value {
+    pub fn text(text: &str) -> Self {
+        Self { bytes: [text.as_bytes(), &[0]].concat(), source: CONFIG }
+    }
+
+    pub fn string(&self) -> CString {
+        CString::new(self.bytes.split(|&byte| byte == 0).next().unwrap_or_default()).unwrap_or_default()
+    }
+
+    /// An unsigned number of the size of `T`, which is at most 8 bytes.
+    pub fn number<T>(&self) -> Outcome<usize> {
+        if self.source == CONFIG {
+            return given(self.string().to_str().ok().and_then(|text| text.parse().ok()));
+        }
+        Ok(given(self.bytes.get(..size_of::<T>()))?.iter().rev().fold(0, |high, &byte| high << 8 | usize::from(byte)))
+    }
+}
+
+/// Sends a new pool or provider the defaults for its name, whatever it makes of them, and then `post_initialize`.
+///
+/// # Safety
+/// The entry and the state are of one table, and `name` is 0 or a string.
+pub unsafe fn welcome(
+    entry: Option<Control<usize>>,
+    state: usize,
+    (defaults, name): (&Defaults, usize),
+    expects_post_initialize: bool,
+) -> Outcome {
+    let Some(entry) = entry else { return Ok(()) };
+    // SAFETY: the caller's promise. A value is a copy, which the table may write to.
+    unsafe {
+        for (path, Value { mut bytes, source }) in defaults.named(if name == 0 { b"" } else { string(name) })? {
+            umpool_ctl_send(entry, state, source, path.as_ptr(), address(bytes.as_mut_ptr()), bytes.len(), WRITE);
+        }
+        let send = || umpool_ctl_send(entry, state, PROGRAMMATIC, c"post_initialize".as_ptr(), 0, 0, EXEC);
+        expects_post_initialize.then(send).filter(|&code| code != Code::NO_PATH).map_or(Ok(()), Code::check)
+    }
+}
+
+/// # Safety
+/// There is a string at that address, which outlives the result.
+unsafe fn string<'a>(address: usize) -> &'a [u8] {
+    // SAFETY: the caller's promise.
+    unsafe { CStr::from_ptr(with_exposed_provenance(address)) }.to_bytes()
 }
 
 /// One call, and the part of its path that is left.
@@ -48,24 +115,51 @@ impl<'a> Query<'a> {
         self.rest().split('.').next().unwrap_or_default()
     }
 
-    pub fn word(&mut self) -> &'a str {
+    fn skip(&mut self) -> &'a str {
         let word = self.peek();
         self.path = &self.path[(word.len() + 1).min(self.path.count_bytes())..];
         word
+    }
+
+    /// The next word, or the next argument as a string if it is `{}`.
+    pub fn word(&mut self) -> &'a str {
+        if self.peek() != "{}" {
+            return self.skip();
+        }
+        // SAFETY: where a path has a name, its argument is a string.
+        self.pointer().ok().and_then(|address| str::from_utf8(unsafe { string(address) }).ok()).unwrap_or_default()
+    }
+
+    /// All the words that are left.
+    pub fn leaf(&mut self) -> String {
+        std::iter::from_fn(|| (!self.rest().is_empty()).then(|| self.word())).collect::<Vec<_>>().join(".")
     }
 
     /// The next word as a number, or the next argument if it is `{}`. Any other word stays.
     pub fn number(&mut self) -> Option<usize> {
         // SAFETY: each `{}` has an argument.
         let argument = (self.peek() == "{}").then(|| unsafe { umpool_ctl_next(self.arguments) });
-        argument.or_else(|| self.peek().parse().ok()).inspect(|_| _ = self.word())
+        argument.or_else(|| self.peek().parse().ok()).inspect(|_| _ = self.skip())
     }
 
-    /// Answers a read. Nothing here can be written.
+    /// Answers a read.
     pub fn give<T>(&self, value: T) -> Outcome {
         require(self.kind == READ && self.size >= size_of::<T>())?;
         // SAFETY: there is room.
         unsafe { store(self.value, value) }
+    }
+
+    pub fn give_bytes(&self, bytes: &[u8]) -> Outcome {
+        require(self.kind == READ && self.size >= bytes.len())?;
+        // SAFETY: there is room.
+        pointer(self.value).map(|to| unsafe { to.as_ptr().copy_from(bytes.as_ptr(), bytes.len()) })
+    }
+
+    /// What a write has brought.
+    fn take(&self) -> Outcome<Value> {
+        require(self.kind == WRITE)?;
+        // SAFETY: the value has that many bytes.
+        Ok(Value { bytes: unsafe { array(with_exposed_provenance(self.value), self.size) }?, source: PROGRAMMATIC })
     }
 
     /// Only a pointer that was passed for `{}` can be a handle or a string.
@@ -89,7 +183,7 @@ fn of_pool(query: Query, pool: &Pool) -> Outcome {
 
 fn by_name(mut query: Query) -> Outcome {
     // SAFETY: names are strings.
-    let string = |address| unsafe { CStr::from_ptr(with_exposed_provenance(address)) }.to_bytes();
+    let string = |address| unsafe { string(address) };
     let name = if query.peek() == "{}" { string(query.pointer()?) } else { query.word().as_bytes() };
     let has_name = |pool: &&Pool| fetch(|out| call!(pool.name(out))).is_ok_and(|own| own != 0 && string(own) == name);
     // No pool can be destroyed meanwhile.
@@ -103,9 +197,20 @@ fn by_name(mut query: Query) -> Outcome {
     of_pool(query, given(named.get(index))?)
 }
 
+fn of_defaults(query: Query, defaults: &Defaults) -> Outcome {
+    match query.kind {
+        _ if query.rest().contains("{}") => Err(Code::UNSUPPORTED),
+        READ => query.give_bytes(&defaults.get(query.rest()).ok_or(Code::NO_PATH)?.bytes),
+        WRITE => query.take().map(|value| defaults.set(query.rest(), value)),
+        _ => Ok(()),
+    }
+}
+
 #[unsafe(no_mangle)]
 unsafe extern "C" fn umpool_ctl(kind: c_int, path: *const c_char, value: usize, size: usize, list: Arguments) -> Code {
     status(|| {
+        config::load();
+        require((value == 0) == (size == 0) && (value != 0 || kind == EXEC))?;
         // SAFETY: the caller's promise.
         let mut query = unsafe { Query::new(kind, path, value, size, list) }?;
         match [(); 3].map(|()| query.word()) {
@@ -120,7 +225,10 @@ unsafe extern "C" fn umpool_ctl(kind: c_int, path: *const c_char, value: usize, 
                 let provider = unsafe { &*with_exposed_provenance::<Provider>(query.pointer()?) };
                 pass!(query to provider)
             }
-            ["umf", "pool" | "provider", "default"] | ["umf", "logger", _] => Err(Code::UNSUPPORTED),
+            ["umf", "pool", "default"] => of_defaults(query, &defaults::OF_POOLS),
+            ["umf", "provider", "default"] => of_defaults(query, &defaults::OF_PROVIDERS),
+            ["umf", "logger", key] if kind == READ => logger::get(key, &query),
+            ["umf", "logger", key] => logger::set(key, &query.take()?),
             _ => Err(Code::NO_PATH),
         }
     })

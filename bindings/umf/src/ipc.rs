@@ -3,12 +3,12 @@
 //! A built-in pool on a built-in provider exports the block alone, so that it is held while it is open.
 //! Any other exports the provider's whole chunk.
 
-use crate::abi::{Code, Out, Outcome, address, answer, call, fetch, given, pointer, require, status};
+use crate::abi::{Code, Out, Outcome, address, answer, array, call, fetch, given, pointer, require, status};
 use crate::pool::Pool;
 use crate::provider::Provider;
 use crate::tracker::{self, Owner};
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, LazyLock, Mutex};
 use umpool::concrete::lock_briefly;
 use umpool_providers::fork::lock_or_give_up;
 
@@ -42,11 +42,36 @@ impl Drop for Mapping {
 
 /// By start, with one entry for each `umfOpenIPCHandle`.
 static OPEN: Mutex<BTreeMap<usize, Vec<Arc<Mapping>>>> = Mutex::new(BTreeMap::new());
-/// Open chunks, by the opening pool and the exporter's process and chunk. Some drivers refuse to open one twice.
-static CHUNKS: Mutex<BTreeMap<(Owner, u32, u64), Weak<Mapping>>> = Mutex::new(BTreeMap::new());
+/// Chunks stay open until their pool goes or the limit forces them out. Some drivers refuse to open one twice.
+static CHUNKS: Mutex<Chunks> = Mutex::new(Chunks { open: BTreeMap::new(), clock: 0 });
+static MOST_CHUNKS: LazyLock<Option<usize>> =
+    LazyLock::new(|| std::env::var("UMF_MAX_OPENED_IPC_HANDLES").ok()?.parse().ok().filter(|&most| most > 0));
+
+/// The opening pool, the exporter's process and chunk, and the provider's handle, since process numbers come round.
+type Key = (Owner, u32, u64, Vec<u8>);
+
+struct Chunks {
+    /// With the time of each one's last use.
+    open: BTreeMap<Key, (u64, Arc<Mapping>)>,
+    clock: u64,
+}
+
+impl Chunks {
+    fn open(&mut self, key: Key, map: impl FnOnce() -> Outcome<Arc<Mapping>>) -> Outcome<Arc<Mapping>> {
+        if !self.open.contains_key(&key) && MOST_CHUNKS.is_some_and(|most| self.open.len() >= most) {
+            let idle = self.open.values().filter(|(_, mapping)| Arc::strong_count(mapping) == 1);
+            let oldest = idle.map(|(used, _)| *used).min();
+            self.open.retain(|_, (used, _)| Some(*used) != oldest);
+        }
+        let mapping = self.open.get(&key).map_or_else(map, |(_, mapping)| Ok(mapping.clone()))?;
+        self.clock += 1;
+        self.open.insert(key, (self.clock, mapping.clone()));
+        Ok(mapping)
+    }
+}
 
 fn handle_size(pool: &Pool) -> Outcome<usize> {
-    Ok(size_of::<Header>() + pool.provider.ipc_size()?)
+    given(pool.provider.ipc_size()?.checked_add(size_of::<Header>()).filter(|&size| size <= isize::MAX as usize))
 }
 
 /// # Safety
@@ -62,6 +87,10 @@ pub fn close_all(owner: Owner) {
         closed.extend(opens.extract_if(.., |mapping| mapping.owner == owner));
         !opens.is_empty()
     });
+    if let Ok(mut chunks) = lock_or_give_up(&CHUNKS) {
+        closed.extend(chunks.open.iter().filter(|(key, _)| key.0 == owner).map(|(_, (_, mapping))| mapping.clone()));
+        chunks.open.retain(|key, _| key.0 != owner);
+    }
 }
 
 fn open(pool: &Pool, header: &Header, data: usize) -> Outcome<Arc<Mapping>> {
@@ -70,14 +99,13 @@ fn open(pool: &Pool, header: &Header, data: usize) -> Outcome<Arc<Mapping>> {
         let start = fetch(|out| call!(provider.ipc_open(data, out)))?;
         Ok(Arc::new(Mapping { owner, provider, start, size: header.size }))
     };
-    if header.chunk == 0 {
+    // A built-in provider opens a chunk again quickly, and must be asked if it is to refuse a stale handle.
+    if header.chunk == 0 || crate::builtin::is_provider(&provider) {
         return map();
     }
-    let (mut chunks, key) = (lock_or_give_up(&CHUNKS)?, (owner, header.process, header.chunk));
-    chunks.get(&key).and_then(Weak::upgrade).map(Ok).unwrap_or_else(|| {
-        chunks.retain(|_, mapping| mapping.strong_count() > 0);
-        map().inspect(|mapping| _ = chunks.insert(key, Arc::downgrade(mapping)))
-    })
+    // SAFETY: the handle is as long as it says.
+    let bytes = unsafe { array(pointer(data)?.as_ptr(), header.length - size_of::<Header>()) }?;
+    lock_or_give_up(&CHUNKS)?.open((owner, header.process, header.chunk, bytes), map)
 }
 
 #[unsafe(no_mangle)]

@@ -3,7 +3,7 @@
 use crate::abi::{Code, Out, Outcome, PoolOps, address, answer, call, fetch, given, invoke, require, status};
 use crate::builtin::{self, Shortcut};
 use crate::provider::{Provider, umfMemoryProviderDestroy};
-use crate::{ipc, tracker};
+use crate::{ctl, defaults, ipc, tracker};
 use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -78,7 +78,14 @@ unsafe extern "C" fn umfPoolCreate(
         let provider = Box::new(Provider { owner: (flags & DISABLE_TRACKING == 0).then_some(handle), ..*provider });
         // SAFETY: the caller's promise.
         let state = fetch(|out| unsafe { given(ops.initialize)?(Some(&provider), params, out) }.check());
-        let state = state.inspect_err(|_| tracker::remove_all(handle))?;
+        // As in UMF, a pool that fails here is not finalized: it has cleaned up by itself.
+        let welcomed = state.and_then(|state| {
+            // SAFETY: the state came from this table.
+            let name = fetch(|out| unsafe { given(ops.name)?(state, out) }.check()).unwrap_or(0);
+            // SAFETY: as above, and so did the name.
+            unsafe { ctl::welcome(ops.ctl, state, (&defaults::OF_POOLS, name), true) }.and(Ok(state))
+        });
+        let state = welcomed.inspect_err(|_| tracker::remove_all(handle))?;
         // SAFETY: the state came from this table, and lives until the pool is destroyed.
         let builtin = unsafe { builtin::Pool::behind(&ops, state) };
         let (shortcut, (count, tag)) = (builtin.map(builtin::Pool::shortcut).unwrap_or_default(), Default::default());
@@ -86,6 +93,19 @@ unsafe extern "C" fn umfPoolCreate(
         lock_briefly(&ALL).push(handle);
         Ok(handle)
     })
+}
+
+/// Makes a scalable pool that owns a provider.
+///
+/// # Safety
+/// That is a provider's handle, which the caller gives up.
+pub unsafe fn scalable_on(provider: usize) -> Outcome<usize> {
+    let (ops, provider) = (builtin::scalable_table(), with_exposed_provenance_mut::<Provider>(provider));
+    // SAFETY: the caller's promise, and the table is ours.
+    unsafe {
+        fetch(|out| umfPoolCreate(ops, provider.as_ref(), 0, OWN_PROVIDER, out).check())
+            .inspect_err(|_| _ = umfMemoryProviderDestroy(Some(Box::from_raw(provider))))
+    }
 }
 
 #[unsafe(no_mangle)]

@@ -40,7 +40,8 @@ pub unsafe fn store<T>(to: usize, value: T) -> Outcome {
 
 #[unsafe(no_mangle)]
 extern "C" fn umfPoolByPtr(block: usize, out: Out<usize>) -> Code {
-    answer(out, || tracker::find(block, |chunk| chunk.owner))
+    let owner = tracker::find(block, |chunk| chunk.owner);
+    status(|| given(out).map(|out| *out = owner.unwrap_or(0)).and(owner.map(drop)))
 }
 
 #[unsafe(no_mangle)]

@@ -1,7 +1,8 @@
 //! Provider handles and their calls.
 
-use crate::abi::{Code, Out, Outcome, ProviderOps, address, answer, call, fetch, given, require, status};
+use crate::abi::{Code, Out, Outcome, ProviderOps, address, answer, call, fetch, given, require, status, version};
 use crate::tracker::{self, Owner};
+use crate::{ctl, defaults};
 use std::cell::Cell;
 
 /// What `umf_memory_provider_handle_t` points to. A pool gets a copy of its own, which enters chunks in the tracker.
@@ -24,6 +25,9 @@ impl Provider {
 
     pub fn alloc(&self, size: usize, align: usize) -> Outcome<usize> {
         let start = self.note(fetch(|out| call!(self.alloc(size, align, out))))?;
+        if self.owner.is_some() && start != 0 {
+            tracker::admit(start, size).inspect_err(|_| _ = call!(self.free(start, size)))?;
+        }
         self.track(start, size);
         Ok(start)
     }
@@ -56,13 +60,18 @@ fn with(provider: Option<&Provider>, work: impl FnOnce(&Provider) -> Outcome) ->
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn umfMemoryProviderCreate(ops: *const ProviderOps, params: usize, out: Out<usize>) -> Code {
+pub unsafe extern "C" fn umfMemoryProviderCreate(ops: *const ProviderOps, params: usize, out: Out<usize>) -> Code {
     answer(out, || {
         // SAFETY: the caller's promise.
         let ops = unsafe { ProviderOps::read(ops) }?;
         // SAFETY: the caller's promise.
         let state = fetch(|out| unsafe { given(ops.initialize)?(params, out) }.check())?;
-        let provider = Box::leak(Box::new(Provider { ops, state, handle: 0, owner: None }));
+        let provider = Provider { ops, state, handle: 0, owner: None };
+        let name = fetch(|out| call!(provider.name(out))).unwrap_or(0);
+        // SAFETY: the state and the name came from this table.
+        unsafe { ctl::welcome(ops.ctl, state, (&defaults::OF_PROVIDERS, name), ops.version > version(0)) }
+            .inspect_err(|_| _ = call!(provider.finalize()))?;
+        let provider = Box::leak(Box::new(provider));
         provider.handle = address(provider);
         Ok(provider.handle)
     })

@@ -1,6 +1,6 @@
 //! Which pool took each chunk from its provider.
 
-use crate::abi::{Outcome, address, call, given};
+use crate::abi::{Code, Outcome, address, call, given, require};
 use crate::provider::Provider;
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -35,6 +35,19 @@ fn change<T>(work: impl FnOnce(&mut Levels) -> T) -> T {
 fn overlapping(level: &BTreeMap<usize, Arc<Chunk>>, start: usize, size: usize) -> Option<&Arc<Chunk>> {
     let last = level.range(..start.saturating_add(size.max(1))).next_back();
     last.map(|(_, chunk)| chunk).filter(|chunk| start.saturating_sub(chunk.start) < chunk.size.max(1))
+}
+
+/// Refuses a new chunk that sticks out of another pool's, or that lies in more of them than UMF allows.
+pub fn admit(start: usize, size: usize) -> Outcome {
+    const MOST_LEVELS: usize = 8;
+    let _no_fork = NoFork::begin();
+    let levels = LEVELS.read().unwrap_or_else(PoisonError::into_inner);
+    for (depth, level) in levels.iter().enumerate() {
+        let Some(outer) = overlapping(level, start, size) else { continue };
+        require(outer.start <= start && size <= outer.size.saturating_sub(start - outer.start))?;
+        require(depth + 1 < MOST_LEVELS).or(Err(Code::OUT_OF_RESOURCES))?;
+    }
+    Ok(())
 }
 
 pub fn add(owner: Owner, provider: Provider, start: usize, size: usize) {

@@ -2,17 +2,11 @@
 
 /* Gives UMF_RESULT_ERROR_NOT_SUPPORTED. */
 #define REFUSE(name) int name(void) { return 5; }
-/* Gives a null pointer or a count of 0, where the call has no result code. */
+/* Gives a null pointer, where the call has no result code. */
 #define NOTHING(name) void *name(void) { return 0; }
 
 NOTHING(umfDevDaxMemoryProviderOps)
 NOTHING(umfLevelZeroMemoryProviderOps)
-NOTHING(umfMemspaceHighestBandwidthGet)
-NOTHING(umfMemspaceHighestCapacityGet)
-NOTHING(umfMemspaceHostAllGet)
-NOTHING(umfMemspaceLowestLatencyGet)
-NOTHING(umfMemspaceMemtargetGet)
-NOTHING(umfMemspaceMemtargetNum)
 REFUSE(umfDevDaxMemoryProviderParamsCreate)
 REFUSE(umfDevDaxMemoryProviderParamsDestroy)
 REFUSE(umfDevDaxMemoryProviderParamsSetDeviceDax)
@@ -28,21 +22,3 @@ REFUSE(umfLevelZeroMemoryProviderParamsSetMemoryType)
 REFUSE(umfLevelZeroMemoryProviderParamsSetName)
 REFUSE(umfLevelZeroMemoryProviderParamsSetResidentDevices)
 REFUSE(umfLevelZeroMemoryProviderResidentDeviceChange)
-REFUSE(umfMemoryProviderCreateFromMemspace)
-REFUSE(umfMempolicyCreate)
-REFUSE(umfMempolicyDestroy)
-REFUSE(umfMempolicySetCustomSplitPartitions)
-REFUSE(umfMempolicySetInterleavePartSize)
-REFUSE(umfMemspaceClone)
-REFUSE(umfMemspaceCreateFromNumaArray)
-REFUSE(umfMemspaceDestroy)
-REFUSE(umfMemspaceFilterByCapacity)
-REFUSE(umfMemspaceFilterById)
-REFUSE(umfMemspaceMemtargetAdd)
-REFUSE(umfMemspaceMemtargetRemove)
-REFUSE(umfMemspaceNew)
-REFUSE(umfMemspaceUserFilter)
-REFUSE(umfMemtargetGetCapacity)
-REFUSE(umfMemtargetGetId)
-REFUSE(umfMemtargetGetType)
-REFUSE(umfPoolCreateFromMemspace)

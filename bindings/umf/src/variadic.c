@@ -6,6 +6,17 @@ int umpool_ctl(int query, const char *path, void *value, size_t size, va_list *a
 
 size_t umpool_ctl_next(va_list *arguments) { return va_arg(*arguments, size_t); }
 
+typedef int control(void *state, int source, const char *path, void *value, size_t size, int query, va_list arguments);
+
+/* Sends a table a query that has no arguments. */
+int umpool_ctl_send(control *entry, void *state, int source, const char *path, void *value, size_t size, int query, ...) {
+  va_list arguments;
+  va_start(arguments, query);
+  int result = entry(state, source, path, value, size, query, arguments);
+  va_end(arguments);
+  return result;
+}
+
 #define QUERY(name, query)                                         \
   int name(const char *path, void *value, size_t size, ...) {      \
     va_list arguments;                                             \

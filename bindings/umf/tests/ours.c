@@ -1,5 +1,9 @@
 /* What only umpool does: it refuses what UMF gets wrong, and has the jemalloc pool that UMF's package leaves out. */
 #include "common.h"
+#include <linux/mempolicy.h>
+#include <sys/syscall.h>
+#include <umf/experimental/memspace.h>
+#include <unistd.h>
 
 const umf_memory_pool_ops_t *umfJemallocPoolOps(void);
 umf_result_t umfJemallocPoolParamsCreate(void **), umfJemallocPoolParamsDestroy(void *);
@@ -59,7 +63,39 @@ static void bad_handles(void) {
   MUST(umfCloseIPCHandle(opened) || umfPutIPCHandle(handle) || umfPoolDestroy(opener));
 }
 
+static void odd_providers(void) {
+  umf_os_memory_provider_params_handle_t params;
+  provider_t provider, first = file_provider("both", UMF_MEM_MAP_SHARED), second = file_provider("both", UMF_MEM_MAP_SHARED);
+  char *one, *other;
+  int mode = -1;
+  MUST(umfMemoryProviderAlloc(first, 4096, 0, (void **)&one) || umfMemoryProviderAlloc(second, 4096, 0, (void **)&other));
+  memset(one, 1, 4096), memset(other, 2, 4096);
+  ASSERT(is_filled(one, 1, 4096));
+  MUST(umfMemoryProviderDestroy(first) || umfMemoryProviderDestroy(second));
+  MUST(umfOsMemoryProviderParamsCreate(&params) || umfOsMemoryProviderParamsSetNumaMode(params, UMF_NUMA_MODE_LOCAL));
+  MUST(umfMemoryProviderCreate(umfOsMemoryProviderOps(), params, &provider) || umfOsMemoryProviderParamsDestroy(params));
+  ASSERT(umfMemoryProviderAlloc(provider, SIZE_MAX - 4096, 3 * 4096, (void **)&one) == UMF_RESULT_ERROR_MEMORY_PROVIDER_SPECIFIC);
+  MUST(umfMemoryProviderAlloc(provider, 4096, 0, (void **)&one) || syscall(SYS_get_mempolicy, &mode, NULL, 0, one, MPOL_F_ADDR));
+  ASSERT(mode == MPOL_LOCAL);
+
+  char line[200] = "";
+  int level = 0;
+  MUST(umfCtlSet("umf.logger.output", "ours.log", 9) || umfCtlGet("umf.logger.level", &level, sizeof level));
+  ASSERT(level == 3 && umfMemoryProviderFree(provider, (void *)1, 1));
+  ASSERT(fgets(line, sizeof line, fopen("ours.log", "r")) && strstr(line, "[ERROR UMF] memory deallocation failed: 0x1"));
+  MUST(umfMemoryProviderDestroy(provider));
+}
+
+static void pool_on_a_space(void) {
+  pool_t pool;
+  MUST(umfPoolCreateFromMemspace(umfMemspaceHostAllGet(), NULL, &pool));
+  MUST(umfFree(memset(umfPoolMalloc(pool, 100), 1, 100)) || umfPoolDestroy(pool));
+  ASSERT(umfMemspaceDestroy(NULL) == INVALID);
+}
+
 int main(void) {
+  odd_providers();
+  pool_on_a_space();
   void *params;
   MUST(umfJemallocPoolParamsCreate(&params) || umfJemallocPoolParamsSetNumArenas(params, 2));
   bad_calls(umfJemallocPoolOps(), params);

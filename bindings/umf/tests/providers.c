@@ -99,6 +99,60 @@ static void os_settings(void) {
   MUST(umfOsMemoryProviderParamsDestroy(params));
 }
 
+/* Shows a result, and the provider's own error if that is what it points to. */
+static void show_error(provider_t provider, umf_result_t result) {
+  const char *message = "";
+  int32_t code = 0;
+  if (result == UMF_RESULT_ERROR_MEMORY_PROVIDER_SPECIFIC) MUST(umfMemoryProviderGetLastNativeError(provider, &message, &code));
+  printf("%d, %d, %.*s\n", result, code, (int)strcspn(message, ":"), message);
+}
+
+static void odd_requests(provider_t provider) {
+  char *block = NULL;
+  show_error(provider, umfMemoryProviderFree(provider, (void *)1, 0));
+  show_error(provider, umfMemoryProviderFree(provider, (void *)1, 5000));
+  show_error(provider, umfMemoryProviderPurgeLazy(provider, (void *)1, 1));
+  show_error(provider, umfMemoryProviderPurgeForce(provider, (void *)1, 1));
+  show_error(provider, umfMemoryProviderAlloc(provider, SIZE_MAX, 0, (void **)&block));
+  show_error(provider, umfMemoryProviderAlloc(provider, 5000, 4096 + 2048, (void **)&block));
+  SHOW(umfMemoryProviderAlloc(provider, 5000, 3 * 4096, (void **)&block));
+  if (block) SHOW((uintptr_t)memset(block, 1, 5000) % (3 * 4096) || umfMemoryProviderFree(provider, block, 5000));
+  MUST(umfMemoryProviderDestroy(provider));
+}
+
+static void one_path(void) {
+  provider_t first = file_provider("both", UMF_MEM_MAP_SHARED), second = file_provider("both", UMF_MEM_MAP_SHARED);
+  static _Alignas(8) char handle[8192];
+  char *block, *opened = NULL;
+  MUST(umfMemoryProviderAlloc(first, 4096, 0, (void **)&block) || umfMemoryProviderGetIPCHandle(first, block, 4096, handle));
+  memset(block, 7, 4096);
+  SHOW(umfMemoryProviderOpenIPCHandle(second, handle, (void **)&opened) || !is_filled(opened, 7, 4096));
+  MUST(umfMemoryProviderCloseIPCHandle(second, opened, 4096) || unlink("both"));
+  opened = NULL;
+  SHOW(umfMemoryProviderOpenIPCHandle(first, handle, (void **)&opened)), SHOW(opened);
+  MUST(umfMemoryProviderFree(first, block, 4096) || umfMemoryProviderDestroy(first) || umfMemoryProviderDestroy(second));
+}
+
+/* Each pool lies on a block of the one before, and takes `extra` bytes more than that has. */
+static void nest(pool_t outer, size_t size, size_t extra, int depth) {
+  void *block = umfPoolAlignedMalloc(outer, size, 4096);
+  SHOW(block != NULL);
+  if (block && depth) nest(make_pool(umfProxyPoolOps(), fixed_provider(block, size + extra), NULL), size + extra, extra, depth - 1);
+  MUST(umfPoolFree(outer, block) || umfPoolDestroy(outer));
+}
+
+static void edges(void) {
+  static _Alignas(4096) char buffer[MIB];
+  odd_requests(os_provider(UMF_MEM_MAP_PRIVATE));
+  odd_requests(file_provider("odd", UMF_MEM_MAP_PRIVATE));
+  odd_requests(file_provider("odd", UMF_MEM_MAP_SHARED));
+  odd_requests(fixed_provider(buffer, MIB));
+  one_path();
+  for (size_t extra = 0; extra <= 4096; extra += 4096) nest(make_pool(umfProxyPoolOps(), fixed_provider(buffer, MIB), NULL), 8192, extra, 12);
+  pool_t pool = (pool_t)buffer;
+  SHOW(umfPoolByPtr(buffer, &pool)), SHOW(pool);
+}
+
 int main(void) {
   use(os_provider(UMF_MEM_MAP_PRIVATE), 1);
   use(os_provider(UMF_MEM_MAP_SHARED), 0);
@@ -106,5 +160,6 @@ int main(void) {
   use(file_provider("shared", UMF_MEM_MAP_SHARED), 0);
   use(fixed_provider(aligned_alloc(4096, 8 * MIB), 8 * MIB), 0);
   failures();
+  edges();
   os_settings();
 }

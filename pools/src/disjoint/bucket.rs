@@ -1,7 +1,7 @@
 //! The slabs of one block size.
 
 use crate::meta::{check_heap, no_heap};
-use crate::params::Values;
+use crate::params::PoolParams;
 use crate::source::Chunk;
 use crate::{Block, BucketStats, SharedLimit};
 use std::hint::select_unpredictable;
@@ -56,8 +56,11 @@ pub(super) struct Bucket {
 }
 
 impl Bucket {
-    pub(super) fn new(block_size: usize, slab_alignment: usize, values: &Values, shared: Option<SharedLimit>) -> Self {
-        let slab_size = block_size.max(values.slab_min_size.next_multiple_of(PAGE));
+    pub(super) fn new(block_size: usize, slab_alignment: usize, params: &PoolParams) -> Self {
+        let (values, shared) = (&params.values, params.shared_limit.clone());
+        // No two slabs may start in one page.
+        let may_be_small = params.has_small_slabs && slab_alignment == PAGE && values.slab_min_size < PAGE;
+        let slab_size = block_size.max(values.slab_min_size.next_multiple_of(if may_be_small { 1 } else { PAGE }));
         let blocks_per_slab = (slab_size / block_size) as u32;
         Self {
             slabs: Vec::new(),

@@ -3,13 +3,13 @@
 mod bucket;
 
 use crate::page_map::{Entry, PageMap};
-use crate::params::Values;
+use crate::params::PoolParams;
 use crate::pool::not_live;
 use crate::proxy::Proxy;
 use crate::source::{Chunk, Source, persist};
 use crate::strategy::{Request, Strategy, Usage, last_byte};
 use crate::sync::{Lock, platform::thread_number};
-use crate::{Block, BucketStats, PoolKind, SharedLimit, Stats};
+use crate::{Block, BucketStats, PoolKind, Stats};
 use bucket::{Bucket, PAGE};
 use std::num::NonZeroUsize;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -68,7 +68,8 @@ pub struct Disjoint {
 }
 
 impl Disjoint {
-    pub(crate) fn new(source: Source, values: &Values, shared: &Option<SharedLimit>) -> Result<Self> {
+    pub(crate) fn new(source: Source, params: &PoolParams) -> Result<Self> {
+        let values = &params.values;
         let smallest = values.min_bucket_size.max(source.info.alignment).max(8);
         let following = |&size: &usize| Some(if size.is_power_of_two() { size / 2 * 3 } else { size / 3 * 4 });
         let sizes = half_octave((values.max_poolable_size.max(smallest) - 1) | 7) - half_octave(smallest - 1) + 1;
@@ -76,7 +77,7 @@ impl Disjoint {
         let alignments = [slab_alignment].into_iter().chain((slab_alignment < PAGE).then_some(PAGE));
         let first_copy = alignments.clone().count() * sizes;
         let set = |align| {
-            let bucket = move |size| Lock::new(Bucket::new(size, align, values, shared.clone()));
+            let bucket = move |size| Lock::new(Bucket::new(size, align, params));
             std::iter::successors(Some(smallest), following).take(sizes).map(bucket)
         };
         let mut buckets: Box<[_]> = alignments.chain([slab_alignment; COPIES]).flat_map(set).collect();

@@ -1,6 +1,6 @@
 //! Memory from the OS: private, shared, or in a file.
 
-mod numa;
+pub(crate) mod numa;
 mod page_file;
 mod pages;
 mod private;

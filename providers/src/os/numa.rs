@@ -22,12 +22,31 @@ fn merit(node: &Path, by: NumaBy) -> Option<i64> {
     }
 }
 
-fn best_nodes(folder: &Path, by: NumaBy) -> Result<Vec<u32>> {
+const FOLDER: &str = "/sys/devices/system/node";
+
+/// The nodes of which the system reports this property, in order.
+fn rated(folder: &Path, by: NumaBy) -> Vec<(u32, i64)> {
     let rate = |entry: std::fs::DirEntry| {
         let node = entry.file_name().to_str()?.strip_prefix("node")?.parse().ok().filter(|&node| node < MAX_NODES)?;
         Some((node, merit(&entry.path(), by)?))
     };
     let mut nodes: Vec<(u32, i64)> = folder.read_dir().into_iter().flatten().flatten().filter_map(rate).collect();
+    nodes.sort_unstable();
+    nodes
+}
+
+/// Each node that has memory, and its bytes.
+pub fn node_sizes() -> Vec<(u32, usize)> {
+    rated(FOLDER.as_ref(), NumaBy::Capacity).into_iter().map(|(node, kib)| (node, kib as usize * 1024)).collect()
+}
+
+/// The nodes that tie for the best.
+pub fn best_nodes(by: NumaBy) -> Result<Vec<u32>> {
+    best_in(FOLDER.as_ref(), by)
+}
+
+fn best_in(folder: &Path, by: NumaBy) -> Result<Vec<u32>> {
+    let nodes = rated(folder, by);
     let unknown = || {
         Error::new(
             ErrorKind::Unavailable,
@@ -35,7 +54,6 @@ fn best_nodes(folder: &Path, by: NumaBy) -> Result<Vec<u32>> {
         )
     };
     let best = nodes.iter().map(|&(_, merit)| merit).max().ok_or_else(unknown)?;
-    nodes.sort_unstable();
     Ok(nodes.into_iter().filter(|&(_, merit)| merit == best).map(|(node, _)| node).collect())
 }
 
@@ -49,7 +67,7 @@ impl Placement {
         };
         let chosen = match values.numa_by {
             NumaBy::List => values.numa_nodes.clone(),
-            by => best_nodes(Path::new("/sys/devices/system/node"), by)?,
+            by => best_nodes(by)?,
         };
         let nodes = if values.numa == NumaPolicy::Preferred { &chosen[..chosen.len().min(1)] } else { &chosen };
         // The kernel drops missing nodes from a set without a word, so each is tried alone.
@@ -94,12 +112,12 @@ fn nodes_are_chosen_by_what_the_system_reports() {
         let path = folder.path().join(file);
         std::fs::create_dir_all(path.parent().unwrap()).and_then(|()| std::fs::write(path, text)).unwrap();
     };
-    assert_eq!(best_nodes(folder.path(), NumaBy::Latency).unwrap_err().kind(), ErrorKind::Unavailable);
+    assert_eq!(best_in(folder.path(), NumaBy::Latency).unwrap_err().kind(), ErrorKind::Unavailable);
     for (node, size, bandwidth, latency) in [(0, 64, 200, 80), (1, 64, 200, 80), (2, 16, 900, 0), (10, 512, 30, 300)] {
         write(format!("node{node}/meminfo"), format!("Node {node} MemTotal:   {size} kB\nNode {node} MemFree: 1 kB\n"));
         write(format!("node{node}/access0/initiators/read_bandwidth"), format!("{bandwidth}\n"));
         write(format!("node{node}/access1/initiators/read_latency"), format!("{latency}\n"));
     }
-    let best = [NumaBy::Capacity, NumaBy::Bandwidth, NumaBy::Latency].map(|by| best_nodes(folder.path(), by).unwrap());
+    let best = [NumaBy::Capacity, NumaBy::Bandwidth, NumaBy::Latency].map(|by| best_in(folder.path(), by).unwrap());
     assert_eq!(best, [vec![10], vec![2], vec![0, 1]]);
 }

@@ -1,5 +1,6 @@
 //! A UMF provider as one of ours, so that our pools can run on it.
 
+use super::pool_params::{Kind, Params};
 use super::provider::Provider as Builtin;
 use crate::abi::{Code, address, call, fetch, pointer};
 use crate::provider::Provider;
@@ -16,6 +17,8 @@ pub struct Adapter {
     builtin: Option<Arc<Builtin>>,
     /// The real start and size of each chunk for which the provider ignored the alignment.
     padded: Mutex<HashMap<usize, (usize, usize)>>,
+    /// For a pool that is to keep all its memory: the start and size of each chunk that it has no use for now.
+    kept: Option<Mutex<Vec<(usize, usize)>>>,
 }
 
 /// The provider's own code if it caused the error. No `errno` that a pool can meet is this low.
@@ -24,19 +27,36 @@ pub fn code_of(error: Error) -> Code {
 }
 
 impl Adapter {
-    /// `alignment` is that of every block. Unless `passes_any_alignment`, a user's provider is asked for a page at most.
-    pub fn new(provider: Provider, alignment: usize, passes_any_alignment: bool) -> Self {
-        let builtin = Builtin::behind(&provider);
+    /// Only the proxy pool asks a user's provider for an alignment of more than a page.
+    pub fn new(provider: Provider, params: &Params) -> Self {
+        let (builtin, alignment) = (Builtin::behind(&provider), params.alignment());
         let mut info = ProviderInfo::new("umf", MemoryKind::Host, Access::Direct);
         (info.max_alignment, info.survives_fork) = (1 << 40, true);
         if let Some(real) = builtin.as_ref().map(|builtin| builtin.wholes.provider().info()) {
             (info.memory, info.access, info.survives_fork) = (real.memory, real.access, real.survives_fork);
-        } else if !passes_any_alignment {
+        } else if params.kind != Kind::Proxy {
             let page = fetch(|out| call!(provider.min_page_size(0, out))).ok().filter(|page| page.is_power_of_two());
-            info.max_alignment = page.unwrap_or(1).clamp(alignment, 1 << 40);
+            info.max_alignment =
+                page.unwrap_or(1).clamp(if params.has_small_slabs() { 4096 } else { alignment }, 1 << 40);
         }
         info.alignment = alignment;
-        Self { info, provider, builtin, padded: Mutex::default() }
+        info.granularity = params.granularity.map_or(info.granularity, |size| size.min(1 << 40).next_multiple_of(4096));
+        Self { info, provider, builtin, padded: Mutex::default(), kept: params.keep_all.then(Mutex::default) }
+    }
+
+    fn give_back(&self, aligned: usize, size: usize) -> Result<()> {
+        let padded = lock(&self.padded).remove(&aligned);
+        let (start, size) = padded.unwrap_or((aligned, size));
+        self.provider.free(start, size).map_err(|code| {
+            lock(&self.padded).extend(padded.map(|padded| (aligned, padded)));
+            self.error("umfMemoryProviderFree", code)
+        })
+    }
+
+    fn take_kept(&self, size: usize, align: usize) -> Option<NonNull<u8>> {
+        let mut kept = lock(self.kept.as_ref()?);
+        let index = kept.iter().position(|chunk| chunk.1 == size && chunk.0.is_multiple_of(align))?;
+        pointer(kept.swap_remove(index).0).ok()
     }
 
     fn real(&self) -> Option<&dyn umpool::Provider> {
@@ -49,6 +69,14 @@ impl Adapter {
     }
 }
 
+impl Drop for Adapter {
+    fn drop(&mut self) {
+        for (start, size) in self.kept.take().map(|kept| std::mem::take(&mut *lock(&kept))).unwrap_or_default() {
+            let _ = self.give_back(start, size);
+        }
+    }
+}
+
 // SAFETY: UMF's providers give distinct chunks of the size asked for, and `alloc` sees to the alignment.
 unsafe impl umpool::Provider for Adapter {
     fn info(&self) -> &ProviderInfo {
@@ -56,6 +84,9 @@ unsafe impl umpool::Provider for Adapter {
     }
 
     fn alloc(&self, size: usize, align: usize) -> Result<NonNull<u8>> {
+        if let Some(chunk) = self.take_kept(size, align) {
+            return Ok(chunk);
+        }
         let aligned = self.provider.alloc(size, if align == 1 { 0 } else { align }).and_then(|start| {
             if start.is_multiple_of(align) {
                 return Ok(start);
@@ -70,13 +101,9 @@ unsafe impl umpool::Provider for Adapter {
     }
 
     unsafe fn free(&self, ptr: NonNull<u8>, size: usize) -> Result<()> {
-        let aligned = address(ptr.as_ptr());
-        let padded = lock(&self.padded).remove(&aligned);
-        let (start, size) = padded.unwrap_or((aligned, size));
-        self.provider.free(start, size).map_err(|code| {
-            lock(&self.padded).extend(padded.map(|padded| (aligned, padded)));
-            self.error("umfMemoryProviderFree", code)
-        })
+        let Some(kept) = &self.kept else { return self.give_back(address(ptr.as_ptr()), size) };
+        lock(kept).push((address(ptr.as_ptr()), size));
+        Ok(())
     }
 
     unsafe fn fill(&self, ptr: NonNull<u8>, byte: u8, len: usize) -> Result<()> {

@@ -3,7 +3,7 @@
 use super::pool::Pool;
 use super::pool_params::Params;
 use crate::abi::{Code, Outcome, given};
-use crate::ctl::Query;
+use crate::ctl::{Query, WRITE};
 use umpool::BucketStats;
 
 /// The buckets as UMF numbers them: powers of two up to 2 GiB, and the midpoints that are multiples of the smallest.
@@ -35,8 +35,18 @@ fn figure(params: &Params, name: &str) -> Outcome<impl Fn(&BucketStats) -> usize
 
 pub fn answer(own: &Pool, mut query: Query) -> Outcome {
     let (params, buckets) = (&own.params, own.pool.stats().buckets);
-    let slab_size = |bucket: &BucketStats| bucket.block_bytes.max(params.slab_min_size.next_multiple_of(4096));
-    let value = match query.rest() {
+    let unit = if params.has_small_slabs() { 1 } else { 4096 };
+    let slab_size = |bucket: &BucketStats| bucket.block_bytes.max(params.slab_min_size.next_multiple_of(unit));
+    let group = query.word();
+    let bucket = (group == "buckets").then(|| query.number()).flatten();
+    let leaf = query.leaf();
+    if let Some(index) = bucket {
+        let size = given(bucket_sizes(params).nth(index))?;
+        let own = buckets.iter().filter(|it| it.block_bytes == size);
+        return query.give(if leaf == "size" { size } else { own.map(figure(params, &leaf)?).sum() });
+    }
+    let value = match format!("{group}.{leaf}").as_str() {
+        _ if group == "params" && query.kind == WRITE => return Err(Code::UNSUPPORTED),
         "params.slab_min_size" => params.slab_min_size,
         "params.max_poolable_size" => params.max_poolable_size,
         "params.capacity" => params.capacity,
@@ -45,14 +55,6 @@ pub fn answer(own: &Pool, mut query: Query) -> Outcome {
         "buckets.count" => bucket_sizes(params).count(),
         "stats.used_memory" => buckets.iter().map(|it| (it.allocations - it.frees) as usize * it.block_bytes).sum(),
         "stats.reserved_memory" => buckets.iter().map(|it| (it.slabs_in_use + it.slabs_kept) * slab_size(it)).sum(),
-        path if path.starts_with("buckets.") => {
-            query.word();
-            let size = given(bucket_sizes(params).nth(query.number().ok_or(Code::NO_PATH)?))?;
-            match query.rest() {
-                "size" => size,
-                name => buckets.iter().filter(|it| it.block_bytes == size).map(figure(params, name)?).sum(),
-            }
-        }
         name => buckets.iter().map(figure(params, name)?).sum(),
     };
     query.give(value)

@@ -3,13 +3,16 @@
 mod adapter;
 mod disjoint_stats;
 mod parts;
+mod placement;
 mod pool;
 mod pool_params;
 mod provider;
 mod provider_params;
 
 use crate::abi::{Code, Out, Outcome, address, answer, given, require};
-pub use pool::{Pool, Shortcut};
+pub use placement::{Mode, Partition, Placement};
+pub use pool::{Pool, Shortcut, scalable_table};
+pub use provider::os_provider;
 use std::ffi::{CStr, CString, c_char};
 
 /// # Safety
@@ -31,6 +34,10 @@ unsafe fn name(text: *const c_char) -> Outcome<CString> {
     given(CString::new(bytes).ok())
 }
 
+pub fn is_provider(provider: &crate::provider::Provider) -> bool {
+    provider::Provider::behind(provider).is_some()
+}
+
 /// Makes a handle to parameters.
 fn create<T>(out: Out<usize>, params: impl FnOnce() -> Outcome<T>) -> Code {
     answer(out, || Ok(address(Box::into_raw(Box::new(params()?)))))
@@ -45,21 +52,21 @@ unsafe fn behind<'a, T>(handle: usize) -> Option<&'a T> {
 
 /// Calls that each set one field. A value may use `?`, and may read the strings and arrays that the caller passed.
 macro_rules! setters {
-    ($params:ty: $($($name:ident)|+ ($($argument:ident: $type:ty),*) $field:ident = $value:expr;)+) => {$(
-        setters!(@ $params, [$($name)+], ($($argument: $type),*), $field, $value);
+    ($params:ty: $($($name:ident)|+ ($($argument:ident: $type:ty),*) $($field:ident).+ = $value:expr;)+) => {$(
+        setters!(@ $params, [$($name)+], ($($argument: $type),*), ($($field).+), $value);
     )+};
-    (@ $params:ty, [], $arguments:tt, $field:ident, $value:expr) => {};
-    (@ $params:ty, [$name:ident $($more:ident)*], ($($argument:ident: $type:ty),*), $field:ident, $value:expr) => {
+    (@ $params:ty, [], $arguments:tt, $field:tt, $value:expr) => {};
+    (@ $params:ty, [$name:ident $($more:ident)*], ($($argument:ident: $type:ty),*), ($($field:ident).+), $value:expr) => {
         #[unsafe(no_mangle)]
         #[allow(unused_unsafe, clippy::macro_metavars_in_unsafe, reason = "only some values read pointers")]
         unsafe extern "C" fn $name(params: Option<&mut $params>, $($argument: $type),*) -> Code {
             crate::abi::status(|| {
                 // SAFETY: the caller's promise.
-                crate::abi::given(params)?.$field = unsafe { $value };
+                crate::abi::given(params)?.$($field).+ = unsafe { $value };
                 Ok(())
             })
         }
-        setters!(@ $params, [$($more)*], ($($argument: $type),*), $field, $value);
+        setters!(@ $params, [$($more)*], ($($argument: $type),*), ($($field).+), $value);
     };
 }
 use setters;

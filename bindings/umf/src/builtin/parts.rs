@@ -26,13 +26,22 @@ pub struct Parts {
     by_start: BTreeMap<usize, Part>,
     pub bytes: usize,
     pub peak_bytes: usize,
+    /// From the lowest address that was ever in a part to the highest.
+    span: Option<(usize, usize)>,
 }
 
 impl Parts {
     pub fn insert(&mut self, start: usize, part: Part) {
         self.bytes += part.size;
         self.peak_bytes = self.peak_bytes.max(self.bytes);
+        let (low, high) = self.span.unwrap_or((start, start));
+        self.span = Some((low.min(start), high.max(start + part.size)));
         self.by_start.insert(start, part);
+    }
+
+    /// Whether an address is certain never to have been given out.
+    pub fn is_foreign(&self, address: usize) -> bool {
+        !self.span.is_some_and(|(low, high)| (low..high).contains(&address))
     }
 
     /// `size` is the part's, give or take a page, or 0 if the caller does not know it.

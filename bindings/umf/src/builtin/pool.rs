@@ -5,7 +5,8 @@ use super::pool_params::{Kind, Params};
 use super::provider::{Exported, export};
 use super::{behind, disjoint_stats};
 use crate::abi::{Arguments, Code, Out, Outcome, PoolOps, address, answer, given, pointer, status, version};
-use crate::ctl::Query;
+use crate::ctl::{EXEC, Query};
+use crate::defaults;
 use crate::provider::Provider;
 use std::any::Any;
 use std::cell::Cell;
@@ -18,6 +19,7 @@ use umpool::concrete::{DisjointPool, JemallocPool};
 pub struct Pool {
     pub pool: Arc<dyn umpool::Pool>,
     pub(super) params: Params,
+    provider: Provider,
 }
 
 /// A pool's fast paths, which the handle's calls try before they go through the table.
@@ -96,9 +98,14 @@ unsafe extern "C" fn initialize<const KIND: usize>(
         let kind = KINDS[KIND];
         // SAFETY: the caller's promise. The proxy pool has no parameters.
         let chosen = (kind != Kind::Proxy).then(|| unsafe { behind::<Params>(params) }).flatten();
-        let params = chosen.cloned().unwrap_or_else(|| Params::new(kind));
-        let adapter = Adapter::new(*given(provider)?, params.alignment(), kind == Kind::Proxy);
-        Ok(address(Box::into_raw(Box::new(Pool { pool: params.translate().build(Arc::new(adapter))?, params }))))
+        let (mut params, provider) = (chosen.cloned().unwrap_or_else(|| Params::new(kind)), *given(provider)?);
+        for (path, value) in defaults::OF_POOLS.named(params.name.to_bytes())? {
+            if params.set(path.to_bytes(), &value).is_err() {
+                log::error!("the default {path:?} does not suit the pool {:?}", params.name);
+            }
+        }
+        let pool = params.translate().build(Arc::new(Adapter::new(provider, &params)))?;
+        Ok(address(Box::into_raw(Box::new(Pool { pool, params, provider }))))
     })
 }
 
@@ -120,6 +127,11 @@ extern "C" fn malloc(own: &Pool, size: usize) -> usize {
 
 extern "C" fn aligned_malloc(own: &Pool, size: usize, align: usize) -> usize {
     if size == 0 && !own.is_full_malloc() {
+        // UMF's proxy pool leaves even this to its provider.
+        let chunk = (own.params.kind == Kind::Proxy).then(|| own.provider.alloc(0, if align == 1 { 0 } else { align }));
+        if let Some(Ok(start @ 1..)) = chunk {
+            let _ = own.provider.free(start, 0);
+        }
         0
     } else if !align.is_power_of_two() && (align != 0 || own.is_full_malloc()) {
         block(Err(Code::ALIGNMENT))
@@ -160,8 +172,12 @@ extern "C" fn usable_size(own: &Pool, block: usize, out: Out<usize>) -> Code {
 }
 
 unsafe extern "C" fn free(own: &Pool, block: usize) -> Code {
-    // SAFETY: the caller's promise.
-    status(|| pointer(block).map_or(Ok(()), |block| unsafe { own.pool.free(block) }.map_err(code_of)))
+    status(|| match pointer(block) {
+        // SAFETY: the caller's promise.
+        Ok(block) => unsafe { own.pool.free(block) }.map_err(code_of),
+        Err(_) if own.params.kind == Kind::Proxy => own.provider.free(0, 0),
+        Err(_) => Ok(()),
+    })
 }
 
 extern "C" fn last_error(_: &Pool) -> Code {
@@ -181,9 +197,10 @@ unsafe extern "C" fn ctl(
     kind: c_int,
     arguments: Arguments,
 ) -> Code {
-    status(|| match own.params.kind {
-        // SAFETY: the caller's promise.
-        Kind::Disjoint => disjoint_stats::answer(own, unsafe { Query::new(kind, path, value, size, arguments) }?),
+    // SAFETY: the caller's promise.
+    status(|| match unsafe { Query::new(kind, path, value, size, arguments) }? {
+        query if query.kind == EXEC && query.rest() == "post_initialize" => Ok(()),
+        query if own.params.kind == Kind::Disjoint => disjoint_stats::answer(own, query),
         _ => Err(Code::NO_PATH),
     })
 }
@@ -210,6 +227,10 @@ const fn table<const KIND: usize>() -> Table {
 
 const KINDS: [Kind; 4] = [Kind::Disjoint, Kind::Proxy, Kind::Scalable, Kind::Jemalloc];
 static TABLES: [Table; 4] = [table::<0>(), table::<1>(), table::<2>(), table::<3>()];
+
+pub fn scalable_table() -> *const PoolOps {
+    std::ptr::from_ref(&TABLES[Kind::Scalable as usize]).cast()
+}
 
 super::tables!(
     umfDisjointPoolOps = Disjoint,

@@ -1,7 +1,8 @@
 //! The parameters of the built-in pools.
 
 use super::{create, destroyers, name, setters};
-use crate::abi::{Code, Out, given};
+use crate::abi::{Code, Out, Outcome, given};
+use crate::ctl::Value;
 use std::ffi::{CString, c_char, c_int};
 use umpool::{PoolKind, PoolParams, SharedLimit};
 
@@ -23,8 +24,8 @@ pub struct Params {
     pub min_bucket_size: usize,
     pub trace: c_int,
     shared_limit: Option<SharedLimit>,
-    granularity: usize,
-    keep_all: bool,
+    pub granularity: Option<usize>,
+    pub keep_all: bool,
     arenas: usize,
 }
 
@@ -46,10 +47,28 @@ impl Params {
             min_bucket_size: 64,
             trace: 0,
             shared_limit: None,
-            granularity: 2 << 20,
+            granularity: None,
             keep_all: false,
             arenas: 0,
         }
+    }
+
+    /// Takes one of `umf.pool.default.*`.
+    pub fn set(&mut self, path: &[u8], value: &Value) -> Outcome {
+        let size = value.number::<usize>();
+        match path {
+            b"params.slab_min_size" => self.slab_min_size = size?,
+            b"params.max_poolable_size" => self.max_poolable_size = size?,
+            b"params.capacity" => self.capacity = size?,
+            b"params.min_bucket_size" => self.min_bucket_size = given(size.ok().filter(|it| it.is_power_of_two()))?,
+            b"params.pool_trace" => self.trace = value.number::<c_int>()? as c_int,
+            _ => return Err(Code::NO_PATH),
+        }
+        Ok(())
+    }
+
+    pub fn has_small_slabs(&self) -> bool {
+        self.kind == Kind::Disjoint && self.slab_min_size < 4096
     }
 
     /// The alignment of every block. UMF's buckets are multiples of the smallest, and so are ours with this.
@@ -66,12 +85,14 @@ impl Params {
             Kind::Proxy => PoolParams::new(PoolKind::Proxy),
             Kind::Jemalloc => PoolParams::new(PoolKind::Jemalloc).arenas(self.arenas.min(1024) as u32),
             Kind::Scalable => {
-                // The granularity is the least that UMF's pool grows by. Ours is the most, and it starts smaller.
-                let params = PoolParams::new(PoolKind::Jemalloc).chunk_size(self.granularity.clamp(64 << 20, 1 << 40));
+                // The adapter rounds the smallest step up to the granularity.
+                let step = if self.granularity.is_some() { 64 << 10 } else { 64 << 20 };
+                let params = PoolParams::new(PoolKind::Jemalloc).chunk_size(step);
                 if self.keep_all { params.decay_ms(u32::MAX) } else { params }
             }
             Kind::Disjoint => self.shared_limit.iter().cloned().fold(
                 PoolParams::new(PoolKind::Disjoint)
+                    .small_slabs()
                     .slab_min_size(self.slab_min_size.max(1))
                     .max_poolable_size(self.max_poolable_size.min(1 << 47))
                     .capacity(self.capacity.try_into().unwrap_or(u32::MAX))
@@ -115,7 +136,7 @@ setters! { Params:
     umfDisjointPoolParamsSetMinBucketSize(size: usize) min_bucket_size = given(size.is_power_of_two().then_some(size))?;
     umfDisjointPoolParamsSetTrace(level: c_int) trace = level;
     umfDisjointPoolParamsSetSharedLimits(limit: Option<&SharedLimit>) shared_limit = limit.cloned();
-    umfScalablePoolParamsSetGranularity(size: usize) granularity = given((size > 0).then_some(size))?;
+    umfScalablePoolParamsSetGranularity(size: usize) granularity = Some(given((size > 0).then_some(size))?);
     umfScalablePoolParamsSetKeepAllMemory(keep: bool) keep_all = keep;
     umfJemallocPoolParamsSetNumArenas(count: usize) arenas = count;
 }

@@ -1,20 +1,22 @@
 //! The tables of the OS, file, fixed and CUDA providers.
 
-use super::behind;
 use super::parts::{Part, Parts, Whole};
 use super::provider_params::{Kind, Params, READ_WRITE};
+use super::{Placement, behind};
 use crate::abi::{
-    Arguments, Code, Out, Outcome, ProviderOps, address, answer, given, pointer, require, status, version,
+    Arguments, Code, Out, Outcome, ProviderOps, address, answer, fetch, given, pointer, require, status, version,
 };
 use crate::ctl::{EXEC, Query};
 use crate::properties::{CONTEXT, DEVICE, POINTER_TYPE, store};
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ffi::{CString, c_char, c_int};
+use std::path::Path;
 use std::ptr::with_exposed_provenance;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use umpool::concrete::lock_briefly;
-use umpool::{Block, Error, ErrorKind, IpcBlock, IpcHandle, Pool, PoolKind, PoolParams};
+use umpool::{Block, Error, ErrorKind, IpcBlock, IpcHandle, Pool, PoolKind, PoolParams, ProviderKind, ProviderParams};
 use umpool_providers::{lock, sys};
 
 /// A provider's IPC handle: one of ours, and an offset into its block.
@@ -27,6 +29,19 @@ pub struct Provider {
     pub wholes: Arc<dyn Pool>,
     parts: Mutex<Parts>,
     opened: Mutex<HashMap<usize, Vec<IpcBlock>>>,
+    /// The handles that a file provider has given, and not had back.
+    of_file: Mutex<HashSet<Exported>>,
+    /// The pages of all allocations so far, which say whose turn it is when nodes are interleaved.
+    pages_dealt: AtomicUsize,
+}
+
+#[derive(Clone, Copy)]
+enum Failure {
+    Alloc,
+    Bind,
+    Free,
+    PurgeLazy,
+    PurgeForce,
 }
 
 thread_local!(static NATIVE_ERROR: RefCell<(CString, i32)> = RefCell::default());
@@ -56,21 +71,42 @@ impl Provider {
         })
     }
 
-    /// Keeps the error for `last_error`. `failure` is its place in UMF's list for this kind.
-    fn fail(&self, error: Error, failure: i32) -> Code {
-        let native = match self.kind {
-            Kind::Os => 1000 + failure,
-            Kind::File => 3000 + failure,
-            Kind::Fixed => 4000 + failure,
-            Kind::Cuda => error.native_code().unwrap_or(0),
+    /// Keeps the error for `last_error`, under UMF's number and words for it.
+    fn fail(&self, error: Error, failure: Failure) -> Code {
+        let (words, [os, file, fixed]) = match failure {
+            Failure::Alloc => ("memory allocation failed", [1001, 3001, 4000]),
+            Failure::Bind => ("binding memory to NUMA node failed", [1003, 3000, 4000]),
+            Failure::Free => ("memory deallocation failed", [1004, 3002, 4000]),
+            Failure::PurgeLazy => ("lazy purging failed", [1005, 3000, 4000]),
+            Failure::PurgeForce => ("force purging failed", [1006, 3003, 4001]),
         };
-        let _ =
-            NATIVE_ERROR.try_with(|last| last.replace((CString::new(error.to_string()).unwrap_or_default(), native)));
-        if self.kind == Kind::Os && error.kind() == ErrorKind::OutOfMemory {
-            Code::PROVIDER_SPECIFIC
-        } else {
-            error.into()
+        let native = [os, file, fixed, error.native_code().unwrap_or(0)][self.kind as usize];
+        log::error!("{words}: {error}");
+        let text = CString::new(format!("{words}: {error}")).unwrap_or_default();
+        let _ = NATIVE_ERROR.try_with(|last| last.replace((text, native)));
+        match (self.kind, failure) {
+            (Kind::Os, _) | (Kind::File | Kind::Fixed, Failure::PurgeForce) => Code::PROVIDER_SPECIFIC,
+            _ => error.into(),
         }
+    }
+
+    fn check_own(&self, start: usize, failure: Failure) -> Outcome {
+        let is_foreign = lock(&self.parts).is_foreign(start);
+        let error = || Error::new(ErrorKind::InvalidPointer, format!("{start:#x} is not from this provider"));
+        if is_foreign { Err(self.fail(error(), failure)) } else { Ok(()) }
+    }
+
+    fn purge(&self, start: usize, size: usize, failure: Failure) -> Outcome {
+        self.check_own(start, failure)?;
+        require(lock(&self.parts).covers(start, size))?;
+        // SAFETY: the range is live, and its owner gives up the contents. UMF takes any fixed region to be pages.
+        let purged = unsafe {
+            match self.kind {
+                Kind::Fixed => sys::purge(pointer(start)?, size / self.page_size() * self.page_size(), false),
+                _ => self.wholes.provider().purge(pointer(start)?, size),
+            }
+        };
+        purged.map_err(|error| self.fail(error, failure))
     }
 
     fn page_size(&self) -> usize {
@@ -89,13 +125,30 @@ impl Provider {
 unsafe extern "C" fn initialize<const KIND: usize>(params: usize, out: Out<usize>) -> Code {
     answer(out, || {
         // SAFETY: the caller's promise.
-        let (kind, params) = (KINDS[KIND], given(unsafe { behind::<Params>(params) })?.clone());
+        let (kind, mut params) = (KINDS[KIND], given(unsafe { behind::<Params>(params) })?.clone());
+        // The program may change its folder later.
+        params.path = std::path::absolute(&params.path).map_or(params.path, |path| path.display().to_string());
         // SAFETY: UMF's callers keep the memory or context as long as the provider.
-        let built = unsafe { params.translate(kind) }?.build();
+        let built = unsafe { params.translate(kind) }?.build().or_else(|error| {
+            // Two providers in one file would give out the same bytes, so the second gets a nameless one beside it.
+            let is_taken = kind == Kind::File && error.kind() == ErrorKind::Unavailable;
+            let folder = Path::new(&params.path).with_file_name(".").display().to_string();
+            if is_taken { ProviderParams::new(ProviderKind::File).path(folder).build() } else { Err(error) }
+        });
         let real = built.map_err(|error| if kind == Kind::File { Code::INVALID } else { error.into() })?;
-        let (wholes, (parts, opened)) = (PoolParams::new(PoolKind::Proxy).build(real)?, Default::default());
-        Ok(address(Arc::into_raw(Arc::new(Provider { kind, params, wholes, parts, opened }))))
+        let (wholes, (parts, opened, of_file, pages_dealt)) =
+            (PoolParams::new(PoolKind::Proxy).build(real)?, Default::default());
+        Ok(address(Arc::into_raw(Arc::new(Provider { kind, params, wholes, parts, opened, of_file, pages_dealt }))))
     })
+}
+
+/// Makes an OS provider, and gives its handle.
+pub fn os_provider(placement: Placement) -> Outcome<usize> {
+    let mut params = Params::new();
+    params.placement = placement;
+    let table = std::ptr::from_ref(&TABLES[Kind::Os as usize]).cast();
+    // SAFETY: the table is ours, and these are its parameters.
+    fetch(|out| unsafe { crate::provider::umfMemoryProviderCreate(table, address(&params), out) }.check())
 }
 
 unsafe extern "C" fn finalize(own: usize) -> Code {
@@ -112,29 +165,38 @@ unsafe extern "C" fn name<const KIND: usize>(own: usize, out: Out<usize>) -> Cod
 
 extern "C" fn alloc(own: &Provider, size: usize, align: usize, out: Out<usize>) -> Code {
     answer(out, || {
-        if align != 0 && !align.is_power_of_two() {
-            return Err(if own.kind == Kind::Os { Code::INVALID } else { Code::ALIGNMENT });
-        } else if size == 0 {
-            return Err(own.fail(Error::new(ErrorKind::OutOfMemory, "a provider cannot give 0 bytes"), 1));
+        let (page, fail) = (own.page_size(), |error| own.fail(error, Failure::Alloc));
+        // The OS provider takes any number of pages as an alignment.
+        let padding = match own.kind {
+            _ if align == 0 || align.is_power_of_two() => 0,
+            Kind::Os => require(align.is_multiple_of(page)).and(Ok(align - page.min(align)))?,
+            _ => return Err(Code::ALIGNMENT),
+        };
+        require(own.kind != Kind::File || size.checked_add(align.max(page)).is_some())?;
+        if size == 0 {
+            return Err(fail(Error::new(ErrorKind::OutOfMemory, "a provider cannot give 0 bytes")));
         }
         // UMF starts each part of a fixed region on a page, so that it can be purged.
-        let align = if own.kind == Kind::Fixed { align.max(own.page_size()) } else { align };
-        let start = own.wholes.alloc(size, align).map_err(|error| own.fail(error, 1))?;
-        let whole = Arc::new(Whole(own.wholes.clone(), address(start.as_ptr())));
+        let least = if own.kind == Kind::Fixed { page } else { 0 };
+        let block = own.wholes.alloc(size.saturating_add(padding), if padding > 0 { page } else { align.max(least) });
+        let whole = Arc::new(Whole(own.wholes.clone(), address(block.map_err(fail)?.as_ptr())));
+        let (start, pages) = (whole.1.next_multiple_of(align.max(1)), size.div_ceil(page));
+        let placed = own.params.placement.apply(pointer(start)?, own.pages_dealt.fetch_add(pages, Relaxed), pages);
+        placed.map_err(|error| own.fail(error, Failure::Bind))?;
         if own.params.protection != READ_WRITE {
             // SAFETY: these are whole pages of a mapping that nobody has seen.
-            unsafe { sys::protect(start, size, own.params.protection as c_int >> 1) }
-                .map_err(|error| own.fail(error, 1))?;
+            unsafe { sys::protect(pointer(start)?, size, own.params.protection as c_int >> 1) }.map_err(fail)?;
         }
-        lock(&own.parts).insert(whole.1, Part { size, wholes: vec![whole] });
-        Ok(address(start.as_ptr()))
+        lock(&own.parts).insert(start, Part { size, wholes: vec![whole] });
+        Ok(start)
     })
 }
 
 extern "C" fn free(own: &Provider, start: usize, size: usize) -> Code {
     status(|| {
         if start != 0 {
-            let part = lock(&own.parts).remove(start, size)?;
+            let part = lock(&own.parts).remove(start, size);
+            let part = part.map_err(|code| own.check_own(start, Failure::Free).err().unwrap_or(code))?;
             if part.wholes.iter().any(|whole| Arc::strong_count(whole) > 1) {
                 // SAFETY: the caller has finished with the part, which is still mapped. Only the memory is at stake.
                 let _ = unsafe { own.wholes.provider().purge(pointer(start)?, part.size) };
@@ -161,21 +223,11 @@ extern "C" fn cache_line_size(own: &Provider, out: Out<usize>) -> Code {
 }
 
 extern "C" fn purge_lazy(own: &Provider, start: usize, size: usize) -> Code {
-    if own.kind == Kind::Os { purge_force(own, start, size) } else { Code::UNSUPPORTED }
+    if own.kind == Kind::Os { status(|| own.purge(start, size, Failure::PurgeLazy)) } else { Code::UNSUPPORTED }
 }
 
 extern "C" fn purge_force(own: &Provider, start: usize, size: usize) -> Code {
-    status(|| {
-        require(lock(&own.parts).covers(start, size))?;
-        // SAFETY: the range is live, and its owner gives up the contents. UMF takes any fixed region to be pages.
-        let purged = unsafe {
-            match own.kind {
-                Kind::Fixed => sys::purge(pointer(start)?, size / own.page_size() * own.page_size(), false),
-                _ => own.wholes.provider().purge(pointer(start)?, size),
-            }
-        };
-        purged.map_err(|error| own.fail(error, [6, 3, 1, 0][own.kind as usize]))
-    })
+    status(|| own.purge(start, size, Failure::PurgeForce))
 }
 
 extern "C" fn merge(own: &Provider, low: usize, high: usize, total: usize) -> Code {
@@ -195,20 +247,30 @@ unsafe extern "C" fn ipc_get(own: &Provider, start: usize, size: usize, data: us
         own.check_sharing()?;
         let (whole, exported) = export(&own.wholes, start, Some(start))?;
         require(size <= whole.address + whole.size - start)?;
+        if own.kind == Kind::File {
+            lock_briefly(&own.of_file).insert(exported);
+        }
         // SAFETY: the caller gives room for a handle.
         unsafe { store(data, exported) }
     })
 }
 
-extern "C" fn ipc_put(own: &Provider, _data: usize) -> Code {
-    status(|| own.check_sharing())
+unsafe extern "C" fn ipc_put(own: &Provider, data: usize) -> Code {
+    status(|| {
+        own.check_sharing()?;
+        // SAFETY: the caller gives a whole handle.
+        lock_briefly(&own.of_file).remove(&unsafe { pointer(data)?.cast::<Exported>().read_unaligned() });
+        Ok(())
+    })
 }
 
 unsafe extern "C" fn ipc_open(own: &Provider, data: usize, out: Out<usize>) -> Code {
     answer(out, || {
         own.check_sharing()?;
         // SAFETY: the caller gives a whole handle.
-        let [handle @ .., offset] = unsafe { pointer(data)?.cast::<Exported>().read_unaligned() };
+        let exported @ [handle @ .., offset] = unsafe { pointer(data)?.cast::<Exported>().read_unaligned() };
+        // UMF opens a handle through the exporter's path. We know that path only for our own.
+        require(!lock_briefly(&own.of_file).contains(&exported) || Path::new(&own.params.path).exists())?;
         let block = IpcHandle::from_bytes(handle.map(u64::to_ne_bytes).as_flattened())?.open()?;
         require(offset < block.size() as u64)?;
         let start = address(block.as_ptr().as_ptr()) + offset as usize;
@@ -238,8 +300,9 @@ unsafe extern "C" fn ctl(
 ) -> Code {
     status(|| {
         // SAFETY: the caller's promise.
-        let (query, mut parts) = (unsafe { Query::new(kind, path, value, size, arguments) }?, lock(&own.parts));
-        match query.rest() {
+        let (mut query, mut parts) = (unsafe { Query::new(kind, path, value, size, arguments) }?, lock(&own.parts));
+        match query.leaf().as_str() {
+            "post_initialize" => require(query.kind == EXEC),
             "stats.allocated_memory" => query.give(parts.bytes),
             "stats.peak_memory" => query.give(parts.peak_bytes),
             "stats.peak_memory.reset" => require(query.kind == EXEC).map(|()| parts.peak_bytes = parts.bytes),

@@ -1,9 +1,9 @@
 //! The parameters of the built-in providers.
 
-use super::{create, destroyers, name, setters, string};
-use crate::abi::{Code, Out, Outcome, given, pointer, require, status};
+use super::{Mode, Partition, Placement, create, destroyers, name, setters, string};
+use crate::abi::{Code, Out, Outcome, array, given, pointer, require, status};
 use std::ffi::{CStr, CString, c_char, c_int};
-use umpool::{DriverContext, MemoryKind, NumaPolicy, ProviderKind, ProviderParams, Region};
+use umpool::{DriverContext, MemoryKind, ProviderKind, ProviderParams, Region};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
@@ -23,9 +23,8 @@ pub struct Params {
     pub name: Option<CString>,
     pub protection: u32,
     visibility: u32,
-    numa_mode: u32,
-    numa_nodes: Vec<u32>,
-    path: String,
+    pub placement: Placement,
+    pub path: String,
     /// The start and size of a fixed provider's memory.
     region: (usize, usize),
     pub context: usize,
@@ -41,7 +40,7 @@ impl Kind {
 }
 
 impl Params {
-    fn new() -> Self {
+    pub fn new() -> Self {
         Self { protection: READ_WRITE, visibility: PRIVATE, ..Self::default() }
     }
 
@@ -54,21 +53,7 @@ impl Params {
     pub unsafe fn translate(&self, kind: Kind) -> Outcome<ProviderParams> {
         require(self.protection < 16 && [PRIVATE, SHARED].contains(&self.visibility))?;
         Ok(match kind {
-            Kind::Os => {
-                let numa = match (self.numa_mode, self.numa_nodes.is_empty()) {
-                    // With no nodes, "preferred" and "local" both mean the node of the thread that touches the page.
-                    (0 | 3 | 5, true) => NumaPolicy::Default,
-                    (1, false) => NumaPolicy::Bind,
-                    (2, false) => NumaPolicy::Interleave,
-                    (3, false) => NumaPolicy::Preferred,
-                    (4, _) => return Err(Code::UNSUPPORTED),
-                    _ => return Err(Code::INVALID),
-                };
-                ProviderParams::new(ProviderKind::Os)
-                    .shared(self.is_shared())
-                    .numa(numa)
-                    .numa_nodes(self.numa_nodes.clone())
-            }
+            Kind::Os => self.placement.translate(ProviderParams::new(ProviderKind::Os).shared(self.is_shared()))?,
             Kind::File if self.is_shared() => ProviderParams::new(ProviderKind::File).path(self.path.clone()),
             // Nothing that is written to a private mapping reaches its file, which only has to exist.
             Kind::File => {
@@ -149,11 +134,11 @@ setters! { Params:
         | umfCUDAMemoryProviderParamsSetName(text: *const c_char) name = Some(name(text)?);
     umfOsMemoryProviderParamsSetProtection | umfFileMemoryProviderParamsSetProtection(flags: u32) protection = flags;
     umfOsMemoryProviderParamsSetVisibility | umfFileMemoryProviderParamsSetVisibility(value: u32) visibility = value;
-    umfOsMemoryProviderParamsSetNumaMode(mode: u32) numa_mode = mode;
-    umfOsMemoryProviderParamsSetNumaList(nodes: *const u32, count: u32) numa_nodes = match count {
-        0 => Vec::new(),
-        _ => std::slice::from_raw_parts(given((!nodes.is_null()).then_some(nodes))?, count as usize).to_vec(),
-    };
+    umfOsMemoryProviderParamsSetNumaMode(mode: Mode) placement.mode = mode;
+    umfOsMemoryProviderParamsSetNumaList(nodes: *const u32, count: u32) placement.nodes = array(nodes, count as usize)?;
+    umfOsMemoryProviderParamsSetPartSize(size: usize) placement.part_size = size;
+    umfOsMemoryProviderParamsSetPartitions(partitions: *const Partition, count: u32)
+        placement.partitions = array(partitions, count as usize)?;
     umfFileMemoryProviderParamsSetPath(text: *const c_char) path = path(text)?;
     umfFixedMemoryProviderParamsSetMemory(start: usize, size: usize) region = region(start, size)?;
     umfCUDAMemoryProviderParamsSetContext(context: usize) context = context;
@@ -166,15 +151,4 @@ setters! { Params:
 #[unsafe(no_mangle)]
 extern "C" fn umfOsMemoryProviderParamsSetShmName(params: Option<&Params>, _name: usize) -> Code {
     status(|| given(params).map(drop))
-}
-
-/// The kernel interleaves page by page, which is what 0 asks for.
-#[unsafe(no_mangle)]
-extern "C" fn umfOsMemoryProviderParamsSetPartSize(params: Option<&Params>, size: usize) -> Code {
-    status(|| given(params).and(if size == 0 { Ok(()) } else { Err(Code::UNSUPPORTED) }))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn umfOsMemoryProviderParamsSetPartitions(params: Option<&Params>, _partitions: usize, count: u32) -> Code {
-    umfOsMemoryProviderParamsSetPartSize(params, count as usize)
 }
