@@ -237,6 +237,15 @@ fn stress_runs_each_pool_of_a_config_under_its_limit() {
 }
 
 #[test]
+fn stress_sleeps_and_uses_both_contracts() {
+    let arguments = ["stress", "--pool", "stream", "--threads", "16", "--seconds", "2", "--seed", "7", "--json"];
+    let (status, text, errors) = Shell::new().run(&arguments);
+    assert_eq!(status, 0, "{errors}");
+    let count = |key: &str| serde_json::from_str::<Value>(&text).unwrap()[0][key].as_u64().unwrap();
+    assert!(count("sleeps") > 0 && (1..count("operations")).contains(&count("owner_stream")), "{text}");
+}
+
+#[test]
 fn run_refuses_a_config_that_it_cannot_use() {
     let shell = Shell::new();
     shell.write("wrong.toml", "[providers.gpu]\nkind = 'cdua'");

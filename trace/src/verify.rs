@@ -105,6 +105,15 @@ impl Overlaps {
         physical(provider, block, size)?.into_iter().try_for_each(|range| self.physical.claim(range))
     }
 
+    /// After a wake, other bytes lie behind the same addresses.
+    pub fn renew(&mut self, provider: &dyn Provider) -> Result<()> {
+        let Claims(live) = std::mem::take(self).addresses;
+        live.into_iter().try_for_each(|(start, end)| {
+            let block = NonNull::new(std::ptr::without_provenance_mut(start as usize));
+            block.map_or(Ok(()), |block| self.add(provider, block, (end - start) as usize))
+        })
+    }
+
     pub fn remove(&mut self, provider: &dyn Provider, block: NonNull<u8>, size: usize) -> Result<()> {
         self.addresses.release(block.addr().get() as u64);
         physical(provider, block, size)?.into_iter().for_each(|range| self.physical.release(range.start));

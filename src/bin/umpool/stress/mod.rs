@@ -72,15 +72,17 @@ fn strain(pool: &dyn Pool, threads: u16, time: Duration, tick: impl Fn(Duration)
     Ok(())
 }
 
-fn row(outcome: &Outcome) -> [String; 9] {
-    let Counts { operations, refusals, trims, limits } = outcome.counts;
+fn row(outcome: &Outcome) -> [String; 11] {
+    let Counts { operations, owner_stream, refusals, trims, limits, sleeps } = outcome.counts;
     [
         outcome.pool.into(),
         outcome.provider.clone(),
         if outcome.error.is_some() { "FAILED" } else { "ok" }.into(),
         operations.to_string(),
+        owner_stream.to_string(),
         trims.to_string(),
         limits.to_string(),
+        sleeps.to_string(),
         refusals.to_string(),
         Bytes(outcome.resident_bytes_halfway).to_string(),
         Bytes(outcome.resident_bytes_at_end).to_string(),
@@ -108,8 +110,19 @@ pub fn run(options: &Options) -> Result<()> {
     if options.json {
         output::json(&outcomes)?;
     } else {
-        let header =
-            ["pool", "provider", "result", "operations", "trims", "limits", "refusals", "resident halfway", "at end"];
+        let header = [
+            "pool",
+            "provider",
+            "result",
+            "operations",
+            "owner-stream",
+            "trims",
+            "limits",
+            "sleeps",
+            "refusals",
+            "resident halfway",
+            "at end",
+        ];
         output::table(header, 3, outcomes.iter().map(row))?;
     }
     output::failures(outcomes.iter().filter_map(|it| Some(format!("{}: {}", it.pool, it.error.as_ref()?))))

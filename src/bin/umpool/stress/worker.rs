@@ -3,10 +3,10 @@
 use crossbeam_queue::ArrayQueue;
 use fastrand::Rng;
 use std::ptr::NonNull;
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Mutex, OnceLock, PoisonError, RwLock};
 use std::time::Instant;
 use umpool::trace::verify::{Overlaps, Stamped, corrupt};
-use umpool::{Access, Error, ErrorKind, Pool, Result, Stream};
+use umpool::{Access, Client, Error, ErrorKind, Pool, Result, Stream};
 use umpool_providers::lock;
 
 /// A thread's live blocks hover about half of this.
@@ -16,10 +16,24 @@ const MOST_LIVE: usize = 512;
 pub struct Counts {
     /// Allocations and frees that succeeded.
     pub operations: u64,
+    /// Those of them that were under the owner-stream contract.
+    pub owner_stream: u64,
     /// Out-of-memory errors, which are expected under the limits.
     pub refusals: u64,
     pub trims: u64,
     pub limits: u64,
+    pub sleeps: u64,
+}
+
+impl std::ops::AddAssign for Counts {
+    fn add_assign(&mut self, other: Self) {
+        self.operations += other.operations;
+        self.owner_stream += other.owner_stream;
+        self.refusals += other.refusals;
+        self.trims += other.trims;
+        self.limits += other.limits;
+        self.sleeps += other.sleeps;
+    }
 }
 
 struct Handed(Stamped);
@@ -35,6 +49,8 @@ pub struct Round<'a> {
     overlaps: Mutex<Overlaps>,
     /// Blocks on their way to another thread.
     handed: ArrayQueue<Handed>,
+    /// Read while a thread touches blocks, and written for a sleep. It counts the sleeps that dropped the contents.
+    awake: RwLock<u64>,
     failure: OnceLock<Error>,
 }
 
@@ -42,7 +58,12 @@ struct Worker<'a> {
     round: &'a Round<'a>,
     rng: Rng,
     stream: Stream,
+    /// With one, most calls are under the owner-stream contract.
+    client: Option<Client>,
     live: Vec<Stamped>,
+    /// What `Round::awake` was when the live blocks were stamped.
+    discards: u64,
+    is_sleepy: bool,
     counts: Counts,
 }
 
@@ -53,9 +74,9 @@ fn optional(result: Result<()>) -> Result<()> {
 
 impl<'a> Round<'a> {
     pub fn run(pool: &'a dyn Pool, threads: u16, end: Instant, rng: &mut Rng, total: &mut Counts) -> Result<()> {
-        let (limit, (overlaps, failure)) = (pool.stats().limit_bytes, Default::default());
+        let (limit, (overlaps, awake, failure)) = (pool.stats().limit_bytes, Default::default());
         let (round, total) =
-            (Self { pool, limit, end, overlaps, handed: ArrayQueue::new(64), failure }, Mutex::new(total));
+            (Self { pool, limit, end, overlaps, handed: ArrayQueue::new(64), awake, failure }, Mutex::new(total));
         std::thread::scope(|scope| {
             for rng in (0..threads).map(|_| rng.fork()) {
                 let work = || round.work(rng, &total).unwrap_or_else(|error| drop(round.failure.set(error)));
@@ -75,23 +96,72 @@ impl<'a> Round<'a> {
             // SAFETY: the pool keeps the stream alive, and nothing here captures.
             unsafe { self.pool.attach(stream, Some(owner)) }?;
         }
-        let mut worker = Worker { round: self, rng, stream, live: Vec::new(), counts: Counts::default() };
+        let has_owners = self.pool.provider().streams().is_none_or(|streams| streams.clearing().is_some());
+        let client = (has_owners && rng.bool()).then(Client::new);
+        let (is_sleepy, (live, discards, counts)) = (rng.u8(..4) == 0, Default::default());
+        let mut worker = Worker { round: self, rng, stream, client, live, discards, is_sleepy, counts };
         let result = worker.run();
-        let (mut total, own) = (lock(total), worker.counts);
-        total.operations += own.operations;
-        (total.refusals, total.trims, total.limits) =
-            (total.refusals + own.refusals, total.trims + own.trims, total.limits + own.limits);
+        **lock(total) += worker.counts;
         result.and(attached.map_or(Ok(()), |_| self.pool.detach(stream)))
     }
 }
 
 impl Worker<'_> {
     fn run(&mut self) -> Result<()> {
-        while Instant::now() < self.round.end && self.round.failure.get().is_none() {
-            (0..16).try_for_each(|_| self.step())?;
+        while Instant::now() < self.round.end {
+            self.while_awake(|worker| (0..16).try_for_each(|_| worker.step()))?;
+            if std::mem::take(&mut self.is_sleepy) {
+                let mut discards = self.round.awake.write().unwrap_or_else(PoisonError::into_inner);
+                // The others must learn of a failure before they touch a pool that may still sleep.
+                optional(self.sleep(&mut discards)).unwrap_or_else(|error| drop(self.round.failure.set(error)));
+            }
         }
-        while let Some(block) = self.live.pop().or_else(|| self.round.handed.pop().map(|handed| handed.0)) {
-            self.free(block)?;
+        self.while_awake(|worker| {
+            while let Some(block) = worker.live.pop().or_else(|| worker.round.handed.pop().map(|handed| handed.0)) {
+                worker.free(block)?;
+            }
+            Ok(())
+        })
+    }
+
+    fn while_awake(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let discards = self.round.awake.read().unwrap_or_else(PoisonError::into_inner);
+        self.catch_up(*discards)?;
+        work(self)
+    }
+
+    /// Ends the thread's work if another has failed, and stamps its blocks again if a sleep has dropped their contents.
+    fn catch_up(&mut self, discards: u64) -> Result<()> {
+        if self.round.failure.get().is_some() {
+            return Err(corrupt("another thread has failed".into()));
+        } else if std::mem::replace(&mut self.discards, discards) == discards {
+            return Ok(());
+        }
+        // SAFETY: the blocks are ours.
+        self.live.iter().try_for_each(|stamped| unsafe { stamped.write(&**self.round.pool.provider()) })
+    }
+
+    /// Puts the pool to sleep, frees some blocks meanwhile, and wakes it. The other threads are waiting.
+    fn sleep(&mut self, discards: &mut u64) -> Result<()> {
+        let (pool, keeps_contents) = (self.round.pool, self.rng.u8(..4) > 0);
+        self.catch_up(*discards)?;
+        // A wake needs room for all the live blocks.
+        optional(pool.set_limit(self.round.limit))?;
+        let doomed = self.live.split_off(self.live.len() * 7 / 8);
+        doomed.iter().try_for_each(|stamped| self.disown(*stamped))?;
+        // SAFETY: no thread touches a block until the wake, and dropped contents are written before they are read.
+        let slept = unsafe { pool.sleep(keeps_contents) };
+        doomed.into_iter().try_for_each(|stamped| self.give_back(stamped))?;
+        slept?;
+        if pool.stats().held_bytes != 0 || !pool.alloc(1, 0).is_err_and(|error| error.kind() == ErrorKind::Asleep) {
+            return Err(corrupt(format!("a sleeping pool allocates, or holds memory: {:?}", pool.stats())));
+        }
+        pool.wake()?;
+        self.counts.sleeps += 1;
+        lock(&self.round.overlaps).renew(&**pool.provider())?;
+        if !keeps_contents {
+            *discards += 1;
+            self.live.extend(std::iter::from_fn(|| self.round.handed.pop()).map(|handed| handed.0));
         }
         Ok(())
     }
@@ -114,6 +184,10 @@ impl Worker<'_> {
                 let lower = self.rng.bool().then(|| pool.stats().live_bytes / 4 * self.rng.usize(4..12) + (1 << 20));
                 self.counts.limits += 1;
                 return optional(pool.set_limit(lower.into_iter().chain(self.round.limit).min()));
+            }
+            2 => {
+                self.is_sleepy |= self.rng.u8(..16) == 0;
+                return Ok(());
             }
             _ if self.rng.usize(..MOST_LIVE) >= self.live.len() => return self.alloc(),
             _ => {}
@@ -148,17 +222,26 @@ impl Worker<'_> {
         unsafe { stamped.write(provider) }
     }
 
+    /// The client of the next call, if that is under the owner-stream contract.
+    fn client(&mut self) -> Option<Client> {
+        self.client.filter(|_| self.rng.u8(..8) > 0)
+    }
+
     fn alloc(&mut self) -> Result<()> {
         let (pool, size) = (self.round.pool, self.size());
         let align = if self.rng.u8(..32) == 0 { 1 << self.rng.u32(..=16) } else { 0 };
         let is_zeroed = size < 64 << 10 && self.has_data() && self.rng.u8(..16) == 0;
-        let result = match self.rng.bool() {
+        let client = self.client().filter(|_| !is_zeroed);
+        let result = match client {
             _ if is_zeroed => pool.alloc_zeroed(1, size, align),
             // SAFETY: the stream is alive.
-            true => unsafe { pool.alloc_async(size, align, self.stream) },
-            false => pool.alloc(size, align),
+            Some(client) => unsafe { pool.alloc_owned(size, align, self.stream, client) },
+            // SAFETY: as above.
+            None if self.rng.bool() => unsafe { pool.alloc_async(size, align, self.stream) },
+            None => pool.alloc(size, align),
         };
         let Some(block) = self.unless_refused(result)? else { return Ok(()) };
+        self.counts.owner_stream += u64::from(client.is_some());
         if !block.addr().get().is_multiple_of(align.max(1)) {
             return Err(corrupt(format!("the block at {block:p} is not aligned to {align}")));
         } else if is_zeroed {
@@ -189,9 +272,14 @@ impl Worker<'_> {
     }
 
     fn free(&mut self, stamped: Stamped) -> Result<()> {
-        let (pool, block, choice) = (self.round.pool, stamped.block, self.rng.u8(..));
         self.disown(stamped)?;
+        self.give_back(stamped)
+    }
+
+    fn give_back(&mut self, stamped: Stamped) -> Result<()> {
+        let (pool, block, choice, client) = (self.round.pool, stamped.block, self.rng.u8(..), self.client());
         self.counts.operations += 1;
+        self.counts.owner_stream += u64::from(client.is_some());
         // SAFETY: the block is ours, the stream is alive, and no other block starts inside this one.
         unsafe {
             if choice == 0 && stamped.size > 1 && pool.free(block.map_addr(|start| start.saturating_add(1))).is_ok() {
@@ -199,7 +287,11 @@ impl Worker<'_> {
             } else if choice % 32 == 1 {
                 optional(pool.record_use(block, Stream::DEFAULT))?;
             }
-            if choice % 2 == 0 { pool.free(block) } else { pool.free_async(block, self.stream) }
+            match client {
+                Some(_) => pool.free_owned(block),
+                None if choice % 2 == 0 => pool.free(block),
+                None => pool.free_async(block, self.stream),
+            }
         }
     }
 }
