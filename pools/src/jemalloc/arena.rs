@@ -6,6 +6,11 @@ use crate::strategy::Usage;
 use crate::sync::{Guard, Lock};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+/// Other arenas take empty slabs once they are this old. Younger ones are about to be used again.
+pub(super) const GRACE_MS: u64 = 8;
+/// Empty slabs beyond these bytes get no grace, or else a quicker machine would hold more.
+const GRACE_BYTES: usize = 24 << 20;
+
 #[derive(Clone, Copy, Default)]
 struct Bin {
     /// Slabs with some blocks out. Full ones are in no list.
@@ -20,6 +25,7 @@ pub(super) struct Bins {
     bins: [Bin; CLASSES],
     /// One bit for each class that may have empty slabs.
     with_empty: u128,
+    empty_bytes: usize,
 }
 
 pub(super) struct Arena {
@@ -31,7 +37,7 @@ pub(super) struct Arena {
 impl Arena {
     pub(super) fn new() -> Self {
         Self {
-            bins: Lock::new(Bins { bins: [Bin::default(); CLASSES], with_empty: 0 }),
+            bins: Lock::new(Bins { bins: [Bin::default(); CLASSES], with_empty: 0, empty_bytes: 0 }),
             empty_since_ms: u64::MAX.into(),
         }
     }
@@ -67,10 +73,12 @@ impl Arena {
             if !was_full {
                 bin.partial.remove(slab);
             }
-            slab.emptied_ms.store(now_ms, Relaxed);
+            bins.empty_bytes += slab.bytes();
+            let emptied_ms = now_ms.saturating_sub(if bins.empty_bytes > GRACE_BYTES { GRACE_MS } else { 0 });
+            slab.emptied_ms.store(emptied_ms, Relaxed);
             bin.empty.push(slab);
             bins.with_empty |= 1 << slab.class();
-            self.empty_since_ms.store(self.empty_since_ms.load(Relaxed).min(now_ms), Relaxed);
+            self.empty_since_ms.store(self.empty_since_ms.load(Relaxed).min(emptied_ms), Relaxed);
         } else if was_full && count > 0 {
             bin.partial.push(slab);
         }
@@ -86,13 +94,15 @@ impl Arena {
         let mut classes = std::mem::take(&mut bins.with_empty);
         while classes != 0 {
             let class = classes.trailing_zeros() as usize;
-            let empty = &mut bins.bins[class].empty;
+            let Bins { bins: all, empty_bytes, .. } = &mut *bins;
+            let empty = &mut all[class].empty;
             let mut next = empty.first();
             while let Some(slab) = next {
                 next = List::after(slab);
                 if slab.emptied_ms.load(Relaxed) <= cutoff_ms {
                     empty.remove(slab);
                     shed.push(slab);
+                    *empty_bytes -= slab.bytes();
                 } else {
                     since_ms = since_ms.min(slab.emptied_ms.load(Relaxed));
                 }
@@ -112,8 +122,9 @@ impl Bins {
     #[inline(always)]
     pub(super) fn take(&mut self, class: usize, wanted: usize, mut receive: impl FnMut(Loose)) -> usize {
         let (bin, mut taken) = (&mut self.bins[class], 0);
-        if bin.partial.first().is_none() {
-            bin.empty.pop().into_iter().for_each(|slab| bin.partial.push(slab));
+        if let Some(slab) = bin.partial.first().is_none().then(|| bin.empty.pop()).flatten() {
+            bin.partial.push(slab);
+            self.empty_bytes -= slab.bytes();
         }
         while let Some(slab) = bin.partial.first().filter(|_| taken < wanted) {
             taken += slab.take(wanted - taken, &mut receive);

@@ -36,8 +36,6 @@ use threads::{Sweep, Threads};
 use umpool_providers::sys::{self, HUGE_PAGE};
 use umpool_providers::{Error, MemoryKind, Result};
 
-/// Another arena's empty slabs are taken once they are this old. Younger ones are about to be used again.
-const OTHERS_GRACE_MS: u64 = 8;
 /// A pool that holds less than this grows by chunks too small for huge pages, and has no thread to tend it.
 const SMALL_POOL: usize = 16 << 20;
 
@@ -155,7 +153,7 @@ impl Jemalloc {
         for (index, arena) in self.arenas_in_use().iter().enumerate() {
             self.shed(
                 arena,
-                if index == order.arena { u64::MAX } else { now_ms.saturating_sub(OTHERS_GRACE_MS) },
+                if index == order.arena { u64::MAX } else { now_ms.saturating_sub(arena::GRACE_MS) },
                 now_ms,
             );
         }

@@ -185,6 +185,11 @@ impl Slab {
         self.size.load(Relaxed)
     }
 
+    /// Of all its blocks.
+    pub(super) fn bytes(self) -> usize {
+        self.count.load(Relaxed) as usize * self.block_size()
+    }
+
     pub(super) fn place(self, base: usize, extent: usize, node: NodeId) {
         self.size.store(if self.class() == LARGE { extent } else { block_size(self.class()) }, Relaxed);
         self.base.store(base, Relaxed);
