@@ -101,7 +101,9 @@ def main() -> None:
         peaks = [statistics.median(run[1] for run in runs) for runs in zip(*rounds, strict=True)]
         ratios.append([figures[3] / min(figures[1:3]) for figures in (times, peaks)])
         cells = [f"{seconds:.2f}, {peak:.0f}" for seconds, peak in zip(times, peaks, strict=True)]
-        print(f"| {name} | {' | '.join(cells)} | {ratios[-1][0]:.2f} | {ratios[-1][1]:.2f} |", flush=True)
+        spread = sorted(row[3][0] / min(times[1:3]) for row in rounds)
+        cells += [f"{ratios[-1][0]:.2f} ({spread[0]:.2f} to {spread[-1]:.2f})", f"{ratios[-1][1]:.2f}"]
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
     means = [f"{statistics.geometric_mean(column):.2f}" for column in zip(*ratios, strict=True)]
     print(f"| Geomean | | | | | {' | '.join(means)} |")
 
