@@ -100,6 +100,10 @@ pub struct ProviderInfo {
     /// The `CUcontext` or `cl_context` in which the memory is valid, or 0.
     #[serde(skip)]
     pub context: usize,
+    /// Whether large chunks are private memory for which it has asked for transparent huge pages.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub advises_huge_pages: bool,
 }
 
 impl ProviderInfo {
@@ -116,6 +120,7 @@ impl ProviderInfo {
             capacity: None,
             survives_fork: false,
             context: 0,
+            advises_huge_pages: false,
         }
     }
 

@@ -161,6 +161,12 @@ pub unsafe fn purge(at: NonNull<u8>, len: usize, may_be_of_a_file: bool) -> Resu
     }
 }
 
+/// Makes writable pages resident. A kernel before 5.14 ignores it.
+pub fn populate(at: NonNull<u8>, len: usize) {
+    // SAFETY: this advice changes no contents.
+    unsafe { libc::madvise(at.as_ptr().cast(), len, libc::MADV_POPULATE_WRITE) };
+}
+
 /// Asks for or against transparent huge pages. A kernel without them ignores it.
 pub fn advise_huge(at: NonNull<u8>, len: usize, huge: bool) {
     let advice = if huge { libc::MADV_HUGEPAGE } else { libc::MADV_NOHUGEPAGE };

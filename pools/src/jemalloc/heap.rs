@@ -7,6 +7,7 @@
 use super::chunks::Chunks;
 use super::classes::{CLASSES, GRANULE, LARGE, blocks_per_slab};
 use super::dirt::Dirt;
+use super::huge::Postponed;
 use super::peaks::Peaks;
 use super::slab::{FREE, List, Map, Slab};
 use crate::Block;
@@ -52,6 +53,7 @@ pub(super) struct Heap {
     fit: Fit<Used>,
     lane: LaneId,
     chunks: Chunks,
+    postponed: Postponed,
     dirt: Dirt,
     peaks: Peaks,
     in_use: usize,
@@ -71,6 +73,7 @@ impl Heap {
             lane: fit.add_lane()?,
             fit,
             chunks: Chunks::new(),
+            postponed: Postponed::default(),
             dirt: Dirt::new()?,
             peaks: Peaks::new(decay_ms),
             in_use: 0,
@@ -194,11 +197,13 @@ impl Heap {
         Ok(true)
     }
 
-    pub(super) fn add(&mut self, map: &Map, chunk: Chunk) -> Result<()> {
+    /// `is_slow` is known if the chunk's first huge page has been timed.
+    pub(super) fn add(&mut self, map: &Map, chunk: Chunk, is_slow: Option<bool>) -> Result<()> {
         self.fit.prepare(1)?;
         map.prepare(chunk.address, chunk.size)?;
         self.dirt.prepare(chunk.address, chunk.size)?;
         self.chunks.insert(chunk)?;
+        is_slow.inspect(|&is_slow| self.postponed.pass_to(&self.chunks, &chunk, is_slow));
         let node = self.fit.add(chunk.address, chunk.size / GRANULE * GRANULE);
         self.fit.give(node, self.lane, Used(false));
         Ok(())

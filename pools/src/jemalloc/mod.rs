@@ -9,6 +9,7 @@ mod chunks;
 mod classes;
 mod dirt;
 mod heap;
+mod huge;
 mod peaks;
 mod slab;
 mod tender;
@@ -190,7 +191,10 @@ impl Jemalloc {
             let may_help = source.could_hold(size) && self.heap.lock().return_holes(source, lacking)?;
             if may_help { take() } else { Err(error) }
         })?;
-        let added = self.heap.lock().add(&self.map, chunk);
+        // A large block may never be written, and so nothing is made resident for one.
+        let is_timed = source.info.advises_huge_pages && (size + 1..=chunk.size).contains(&HUGE_PAGE);
+        let is_slow = is_timed.then(|| huge::is_slow_to_start(&chunk));
+        let added = self.heap.lock().add(&self.map, chunk, is_slow);
         added.inspect_err(|_| persist(|| source.give(&chunk)))?;
         (self.wants_tender && source.held() >= SMALL_POOL).then(tender::summon);
         Ok(size > step)

@@ -40,6 +40,7 @@ impl Os {
             granularity: if values.huge_pages == HugePages::Reserved { HUGE_PAGE } else { sys::page_size() },
             capacity: file.as_ref().map_or_else(|| Some(sys::total_memory()), room),
             survives_fork: !values.shared,
+            advises_huge_pages: !values.shared && values.huge_pages == HugePages::Transparent,
             ..ProviderInfo::new(if file.is_some() { "file" } else { "os" }, memory, Access::Direct)
         };
         let placement = numa::Placement::new(values)?;
