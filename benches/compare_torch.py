@@ -88,9 +88,8 @@ def table(title: str, results: dict[str, list[Result]], cell: Callable[[Result],
 
 
 def warm_step(result: Result) -> str:
-    """On a busy host, one lucky round can decide the best time, so the median stands beside it."""
     warm = result["step_ms"][1:]
-    return f"{statistics.median(warm):.2f} ({min(warm):.2f})" if warm else "no warm round"
+    return f"{statistics.median(warm):.2f} ({min(warm):.2f} to {max(warm):.2f})" if warm else "no warm round"
 
 
 def main() -> None:
@@ -117,7 +116,7 @@ def main() -> None:
     if not is_pair and "--turns" not in arguments:
         table("The driver's count, MiB", results, lambda result: result["driver_mib"])
     if not is_pair:
-        table("Warm step, ms: median (best)", results, warm_step)
+        table("Warm step, ms: median (least to most)", results, warm_step)
 
 
 if __name__ == "__main__":

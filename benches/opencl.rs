@@ -105,9 +105,9 @@ fn main() -> Result<()> {
     }
     let [raw, pooled] = times.map(|mut times| {
         times[1..].sort_by(f64::total_cmp);
-        times[3]
+        format!("{:.3} ({:.3} to {:.3})", times[3], times[1], times[5])
     });
     let (raw_mib, held_mib) = ((widths().max().unwrap_or(0) * 512 * 16) >> 20, pool.stats().peak_held_bytes >> 20);
-    println!("{}: raw {raw:.3} ms a frame in {raw_mib} MiB, pooled {pooled:.3} ms in {held_mib} MiB", device.name()?);
+    println!("{}: raw {raw} ms a frame in {raw_mib} MiB, pooled {pooled} ms in {held_mib} MiB", device.name()?);
     Ok(())
 }

@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+ROUNDS = 3
 # Threads, whether each has a stream of its own, its live blocks, and the least and the largest size.
 WORKLOADS = {
     "One block of 4 KiB": (1, False, 1, 4096, 4096),
@@ -20,12 +22,12 @@ WORKLOADS = {
 }
 
 
-def measure(library: str) -> list[float]:
+def measure(library: str) -> list[list[float]]:
     torch.cuda.init()
     time_pairs = ctypes.CDLL(library).time_pairs
     time_pairs.restype = ctypes.c_double
     time_pairs.argtypes = ctypes.c_int, ctypes.c_bool, ctypes.c_int, ctypes.c_double, ctypes.c_double, ctypes.c_int
-    return [time_pairs(*work, 200_000 // work[0]) / work[0] for work in WORKLOADS.values()]
+    return [[time_pairs(*work, 200_000 // work[0]) / work[0] for _ in range(ROUNDS)] for work in WORKLOADS.values()]
 
 
 def main() -> None:
@@ -40,8 +42,9 @@ def main() -> None:
             for launcher in (["-m", "umpool", "run"], [])
         )
     print("| ns a pair, over all threads | umpool | native | Ratio |\n|---|--:|--:|--:|")
-    for name, time, natives in zip(WORKLOADS, ours, native, strict=True):
-        print(f"| {name} | {time:.1f} | {natives:,.0f} | {time / natives:.3f} |")
+    for name, *sides in zip(WORKLOADS, ours, native, strict=True):
+        cells = [f"{statistics.median(times):,.0f} ({min(times):,.0f} to {max(times):,.0f})" for times in sides]
+        print(f"| {name} | {' | '.join(cells)} | {statistics.median(sides[0]) / statistics.median(sides[1]):.3f} |")
 
 
 if __name__ == "__main__":
