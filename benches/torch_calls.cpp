@@ -7,10 +7,12 @@
 #include <random>
 #include <thread>
 
-// Each thread replaces random blocks among `live`, of log-uniform sizes. Gives the nanoseconds for one pair of each thread.
-extern "C" double time_pairs(int threads, bool own_streams, int live, double least, double most, int pairs) {
+// Each thread replaces random blocks among `live`, of log-uniform sizes.
+// For each warm round, `times` gets the nanoseconds for one pair, over all threads.
+extern "C" void time_pairs(int threads, bool own_streams, int live, double least, double most, int rounds, double *times) {
   using Clock = std::chrono::steady_clock;
-  constexpr int WARM_ROUNDS = 2, ROUNDS = 7, STEPS = 4096;
+  constexpr int COLD_ROUNDS = 2, STEPS = 4096;
+  const int pairs = 200'000 / threads;
   std::vector<Clock::time_point> marks;
   std::barrier together(threads, [&]() noexcept { marks.push_back(Clock::now()); });
   std::vector<std::thread> workers;
@@ -24,7 +26,7 @@ extern "C" double time_pairs(int threads, bool own_streams, int live, double lea
       for (auto &step : steps) step = {chance() % live, std::llround(std::exp(exponent(chance)))};
       c10::Allocator *allocator = c10::cuda::CUDACachingAllocator::get();
       std::vector<c10::DataPtr> blocks(live);
-      for (int round = 0; round < WARM_ROUNDS + ROUNDS; round++) {
+      for (int round = 0; round < COLD_ROUNDS + rounds; round++) {
         for (int pair = 0; pair < pairs; pair++) {
           auto [place, size] = steps[pair % STEPS];
           blocks[place].clear();
@@ -34,9 +36,6 @@ extern "C" double time_pairs(int threads, bool own_streams, int live, double lea
       }
     });
   for (auto &worker : workers) worker.join();
-  std::vector<double> times;
-  for (int round = WARM_ROUNDS; round < WARM_ROUNDS + ROUNDS; round++)
-    times.push_back(std::chrono::duration<double, std::nano>(marks[round] - marks[round - 1]).count() / pairs);
-  std::ranges::sort(times);
-  return times[ROUNDS / 2];
+  for (int round = COLD_ROUNDS; round < COLD_ROUNDS + rounds; round++)
+    *times++ = std::chrono::duration<double, std::nano>(marks[round] - marks[round - 1]).count() / (pairs * threads);
 }

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-ROUNDS = 3
+ROUNDS = 7
 # Threads, whether each has a stream of its own, its live blocks, and the least and the largest size.
 WORKLOADS = {
     "One block of 4 KiB": (1, False, 1, 4096, 4096),
@@ -24,10 +24,14 @@ WORKLOADS = {
 
 def measure(library: str) -> list[list[float]]:
     torch.cuda.init()
-    time_pairs = ctypes.CDLL(library).time_pairs
-    time_pairs.restype = ctypes.c_double
+    time_pairs, times = ctypes.CDLL(library).time_pairs, (ctypes.c_double * ROUNDS)()
+    time_pairs.restype = None
     time_pairs.argtypes = ctypes.c_int, ctypes.c_bool, ctypes.c_int, ctypes.c_double, ctypes.c_double, ctypes.c_int
-    return [[time_pairs(*work, 200_000 // work[0]) / work[0] for _ in range(ROUNDS)] for work in WORKLOADS.values()]
+    results = []
+    for work in WORKLOADS.values():
+        time_pairs(*work, ROUNDS, times)
+        results.append(list(times))
+    return results
 
 
 def main() -> None:
