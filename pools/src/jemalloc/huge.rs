@@ -24,7 +24,7 @@ pub(super) fn is_slow_to_start(chunk: &Chunk) -> bool {
 pub(super) struct Postponed(Option<usize>);
 
 impl Postponed {
-    /// For each chunk that has been timed. That it was needed shows that the one before is full.
+    /// Takes note of a chunk that has been timed. The heap has needed it, so the one before is full.
     pub(super) fn pass_to(&mut self, chunks: &Chunks, chunk: &Chunk, is_slow: bool) {
         let advise = |chunk: &Chunk, is_huge| sys::advise_huge(pointer(chunk.address), chunk.size, is_huge);
         self.0.and_then(|address| chunks.holding(address)).inspect(|full| advise(full, true));
