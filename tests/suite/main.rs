@@ -37,6 +37,7 @@ mod recording;
 mod regions;
 mod sleep;
 mod snapshots;
+mod stepping;
 mod stitching;
 mod streams;
 mod support;

@@ -280,8 +280,8 @@ impl Cache {
         true
     }
 
-    /// How many blocks move between a bin and an arena at a time.
-    pub(super) fn batch_size(&self, class: usize) -> usize {
+    /// How many blocks move between a bin and an arena at a time. Outside the gate, a sweep could change the bin midway.
+    pub(super) fn batch_size(&self, _: &Inside<'_>, class: usize) -> usize {
         self.bin(class).depth().div_ceil(if class < FOREIGN { 2 } else { 1 })
     }
 

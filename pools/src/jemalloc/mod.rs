@@ -94,9 +94,12 @@ impl Jemalloc {
 
     /// Takes a batch from the thread's arena, gives its first block to the caller, and caches the rest.
     fn refill(&self, cache: Option<&Cache>, arena: usize, class: usize) -> Result<usize> {
-        let widened =
-            cache.filter(|cache| cache.gate.enter().map(|inside| self.threads.widen(cache, &inside, class)).is_some());
-        let (mut batch, wanted) = (Batch::new(), widened.map_or(1, |cache| cache.batch_size(class).max(1)));
+        let widened = |cache: &Cache| {
+            let inside = cache.gate.enter()?;
+            self.threads.widen(cache, &inside, class);
+            Some(cache.batch_size(&inside, class))
+        };
+        let (mut batch, wanted) = (Batch::new(), cache.and_then(widened).unwrap_or(0).max(1));
         if self.arenas[arena].lock().take(class, wanted, |block| batch.push(block)) == 0 {
             let cut = self.cut(Order { class, arena, size: classes::slab_size(class), align: GRANULE })?;
             let mut bins = self.arenas[arena].lock();
@@ -251,7 +254,7 @@ impl Jemalloc {
         cache.push(&inside, class, block) || {
             if !self.threads.widen(cache, &inside, class) {
                 // SAFETY: this thread is inside the gate.
-                unsafe { cache.spill(class, cache.batch_size(class), spilled) };
+                unsafe { cache.spill(class, cache.batch_size(&inside, class), spilled) };
             }
             cache.push(&inside, class, block)
         }
