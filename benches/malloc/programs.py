@@ -24,10 +24,10 @@ Outcome = tuple[float, float, bytes]
 def wait(process: "subprocess.Popen[bytes]") -> float:
     """Its peak in MiB. The kernel's figure for a child starts at its parent's size, so `time` is put between them."""
     assert process.stderr
-    last = process.stderr.read().splitlines()[-1]
+    *complaints, peak = process.stderr.read().splitlines()
     if process.wait():
-        raise ChildProcessError(f"{process.args!r} ended with {process.returncode}: {last!r}")
-    return int(last) / 1024
+        raise ChildProcessError(f"{process.args!r} ended with {process.returncode}: {complaints!r}")
+    return int(peak) / 1024
 
 
 def start(command: list[str], environment: Environment, output: int) -> "subprocess.Popen[bytes]":
