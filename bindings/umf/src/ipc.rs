@@ -4,12 +4,11 @@
 //! Any other exports the provider's whole chunk.
 
 use crate::abi::{Code, Out, Outcome, address, answer, array, call, fetch, given, pointer, require, status};
+use crate::opened::{self, Mapping};
 use crate::pool::Pool;
-use crate::provider::Provider;
 use crate::tracker::{self, Owner};
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock, Mutex};
-use umpool::concrete::lock_briefly;
 use umpool_providers::fork::lock_or_give_up;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -25,23 +24,6 @@ struct Header {
     offset: usize,
 }
 
-/// One open by the provider, which is closed when this is dropped.
-struct Mapping {
-    owner: Owner,
-    provider: Provider,
-    start: usize,
-    size: usize,
-}
-
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        let provider = self.provider;
-        let _ = call!(provider.ipc_close(self.start, self.size));
-    }
-}
-
-/// By start, with one entry for each `umfOpenIPCHandle`.
-static OPEN: Mutex<BTreeMap<usize, Vec<Arc<Mapping>>>> = Mutex::new(BTreeMap::new());
 /// Chunks stay open until their pool goes or the limit forces them out. Some drivers refuse to open one twice.
 static CHUNKS: Mutex<Chunks> = Mutex::new(Chunks { open: BTreeMap::new(), clock: 0 });
 static MOST_CHUNKS: LazyLock<Option<usize>> =
@@ -82,11 +64,8 @@ unsafe fn checksum(handle: usize, length: usize) -> Outcome<u32> {
 }
 
 pub fn close_all(owner: Owner) {
+    opened::close_all(owner);
     let mut closed = Vec::new();
-    lock_briefly(&OPEN).retain(|_, opens| {
-        closed.extend(opens.extract_if(.., |mapping| mapping.owner == owner));
-        !opens.is_empty()
-    });
     if let Ok(mut chunks) = lock_or_give_up(&CHUNKS) {
         closed.extend(chunks.open.iter().filter(|(key, _)| key.0 == owner).map(|(_, (_, mapping))| mapping.clone()));
         chunks.open.retain(|key, _| key.0 != owner);
@@ -95,10 +74,7 @@ pub fn close_all(owner: Owner) {
 
 fn open(pool: &Pool, header: &Header, data: usize) -> Outcome<Arc<Mapping>> {
     let (owner, provider) = (address(pool), *pool.provider);
-    let map = || {
-        let start = fetch(|out| call!(provider.ipc_open(data, out)))?;
-        Ok(Arc::new(Mapping { owner, provider, start, size: header.size }))
-    };
+    let map = || Ok(Mapping::new(owner, provider, fetch(|out| call!(provider.ipc_open(data, out)))?, header.size));
     // A built-in provider opens a chunk again quickly, and must be asked if it is to refuse a stale handle.
     if header.chunk == 0 || crate::builtin::is_provider(&provider) {
         return map();
@@ -158,23 +134,11 @@ unsafe extern "C" fn umfOpenIPCHandle(pool: Option<&Pool>, handle: usize, out: O
         require(header.length == handle_size(pool)? && header.offset < header.size)?;
         // SAFETY: it is as long as this pool's handles, and says so too.
         require(header.checksum == unsafe { checksum(handle, header.length) }?)?;
-        let mapping = open(pool, &header, handle + size_of::<Header>())?;
-        let start = mapping.start;
-        lock_briefly(&OPEN).entry(start).or_default().push(mapping);
-        Ok(start + header.offset)
+        Ok(opened::add(open(pool, &header, handle + size_of::<Header>())?) + header.offset)
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn umfCloseIPCHandle(inside: usize) -> Code {
-    status(|| {
-        let mut open = lock_briefly(&OPEN);
-        let (&start, opens) = given(open.range_mut(..=inside).next_back())?;
-        let mapping = given(opens.pop_if(|mapping| inside - start < mapping.size))?;
-        if opens.is_empty() {
-            open.remove(&start);
-        }
-        drop((open, mapping));
-        Ok(())
-    })
+    status(|| opened::close(inside))
 }

@@ -1,8 +1,8 @@
 //! The C interface of Intel's Unified Memory Framework 1.2, over umpool.
 //!
 //! `pool` and `provider` are the handles, which work through tables of functions. `builtin` has our own tables.
-//! `tracker` knows which pool took each chunk, and `ipc` and `ctl` work on all of these. `defaults` and
-//! `logger` keep what `ctl` and `config` set, and `spaces` makes providers on NUMA nodes.
+//! `tracker` knows which pool took each chunk, and `opened` which has opened one. `ipc` and `ctl` work on all of these.
+//! `defaults` and `logger` keep what `ctl` and `config` set, and `spaces` makes providers on NUMA nodes.
 //!
 //! Every function here is called from C. Its caller makes the promises that UMF's headers ask for: a handle is null or
 //! alive, a pointer is null or good for its use, and a table's functions do what their names say.
@@ -14,6 +14,7 @@ mod ctl;
 mod defaults;
 mod ipc;
 mod logger;
+mod opened;
 mod pool;
 mod properties;
 mod provider;

@@ -1,6 +1,7 @@
 //! What can be asked of a pointer.
 
 use crate::abi::{Code, Out, Outcome, address, answer, call, fetch, given, pointer, require, status};
+use crate::opened;
 use crate::tracker::{self, Chunk};
 use std::ffi::c_int;
 use std::sync::Arc;
@@ -46,7 +47,8 @@ extern "C" fn umfPoolByPtr(block: usize, out: Out<usize>) -> Code {
 
 #[unsafe(no_mangle)]
 extern "C" fn umfGetMemoryPropertiesHandle(block: usize, out: Out<usize>) -> Code {
-    answer(out, || tracker::find(block, |chunk| address(Arc::as_ptr(chunk))))
+    let own = || tracker::find(block, |chunk| address(Arc::as_ptr(chunk)));
+    answer(out, || own().or_else(|_| opened::find(block, |chunk| address(chunk))))
 }
 
 #[unsafe(no_mangle)]

@@ -10,6 +10,8 @@ use umpool_providers::lock;
 
 /// A pool's handle.
 pub type Owner = usize;
+/// That of a chunk that was opened from a handle.
+pub const NO_OWNER: Owner = 0;
 
 /// What `umf_memory_properties_handle_t` points to.
 pub struct Chunk {
@@ -51,8 +53,7 @@ pub fn admit(start: usize, size: usize) -> Outcome {
 }
 
 pub fn add(owner: Owner, provider: Provider, start: usize, size: usize) {
-    static NEXT_ID: AtomicU64 = AtomicU64::new(1);
-    let chunk = Chunk { owner, provider, start, size, id: NEXT_ID.fetch_add(1, Relaxed), exported: Mutex::default() };
+    let chunk = Chunk::new(owner, provider, start, size);
     change(|levels| {
         let depth =
             levels.iter().rposition(|level| overlapping(level, start, size).is_some()).map_or(0, |outer| outer + 1);
@@ -89,6 +90,11 @@ pub fn find<T>(address: usize, look: impl FnOnce(&Arc<Chunk>) -> T) -> Outcome<T
 }
 
 impl Chunk {
+    pub fn new(owner: Owner, provider: Provider, start: usize, size: usize) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        Self { owner, provider, start, size, id: NEXT_ID.fetch_add(1, Relaxed), exported: Mutex::default() }
+    }
+
     /// The provider's IPC handle. It is asked for once, and put back when the chunk goes.
     pub fn export(&self) -> Outcome<Vec<u64>> {
         let (mut exported, provider) = (lock(&self.exported), self.provider);

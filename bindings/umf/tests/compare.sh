@@ -21,7 +21,7 @@ on_both() {
 }
 symbols() { nm -D --defined-only --with-symbol-versions "$1/libumf.so.1" | awk '{ print $3 }' | sort; }
 
-(($#)) || set -- symbols pools providers own_ops calls spaces ipc ctl settings ours
+(($#)) || set -- symbols pools providers own_ops calls spaces ipc opened ctl settings ours
 for program in "$@"; do
   case $program in
   symbols) diff <(symbols "$umf/lib") <(symbols "$ours") ;;

@@ -41,6 +41,7 @@ static void consume(int input) {
   ASSERT(read(input, handle, sizeof handle) > 0);
   MUST(umfPoolGetIPCHandler(pool, &handler) || umfOpenIPCHandle(handler, (void *)handle, &block));
   SHOW(holds(block, 9));
+  SHOW(property(block, UMF_MEMORY_PROPERTY_POINTER_TYPE));
   SHOW(umfCloseIPCHandle(block) || umfPoolDestroy(pool));
   exit(0);
 }
