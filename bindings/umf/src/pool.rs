@@ -81,7 +81,7 @@ unsafe extern "C" fn umfPoolCreate(
         // As in UMF, a pool that fails here is not finalized: it has cleaned up by itself.
         let welcomed = state.and_then(|state| {
             // SAFETY: the state came from this table.
-            let name = fetch(|out| unsafe { given(ops.name)?(state, out) }.check()).unwrap_or(0);
+            let name = fetch(|out| unsafe { given(ops.name)?(state, out) }.check())?;
             // SAFETY: as above, and so did the name.
             unsafe { ctl::welcome(ops.ctl, state, (&defaults::OF_POOLS, name), true) }.and(Ok(state))
         });

@@ -67,10 +67,11 @@ pub unsafe extern "C" fn umfMemoryProviderCreate(ops: *const ProviderOps, params
         // SAFETY: the caller's promise.
         let state = fetch(|out| unsafe { given(ops.initialize)?(params, out) }.check())?;
         let provider = Provider { ops, state, handle: 0, owner: None };
-        let name = fetch(|out| call!(provider.name(out))).unwrap_or(0);
-        // SAFETY: the state and the name came from this table.
-        unsafe { ctl::welcome(ops.ctl, state, (&defaults::OF_PROVIDERS, name), ops.version > version(0)) }
-            .inspect_err(|_| _ = call!(provider.finalize()))?;
+        let welcome = |name| {
+            // SAFETY: the state and the name came from this table.
+            unsafe { ctl::welcome(ops.ctl, state, (&defaults::OF_PROVIDERS, name), ops.version > version(0)) }
+        };
+        fetch(|out| call!(provider.name(out))).and_then(welcome).inspect_err(|_| _ = call!(provider.finalize()))?;
         let provider = Box::leak(Box::new(provider));
         provider.handle = address(provider);
         Ok(provider.handle)

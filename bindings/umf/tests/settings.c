@@ -16,6 +16,24 @@ static umf_result_t control(void *state, umf_ctl_query_source_t source, const ch
   return strcmp(name, "post_initialize") ? 6 : welcome;
 }
 
+static umf_result_t no_name(void *state, const char **out) { return 6; }
+
+static void nameless(void) {
+  umf_memory_provider_ops_t provider_ops = *umfOsMemoryProviderOps();
+  umf_memory_pool_ops_t pool_ops = *umfProxyPoolOps();
+  provider_ops.initialize = start, provider_ops.finalize = stop, provider_ops.get_name = no_name;
+  pool_ops.initialize = start_pool, pool_ops.finalize = stop, pool_ops.get_name = no_name;
+  provider_t provider, under = os_provider(UMF_MEM_MAP_PRIVATE);
+  pool_t pool;
+  for (int step = 0; step < 4; step++) {
+    provider_ops.ext_ctl = pool_ops.ext_ctl = step % 2 ? control : NULL;
+    provider_ops.version = pool_ops.version = UMF_MAKE_VERSION(1, (step / 2));
+    SHOW(umfMemoryProviderCreate(&provider_ops, NULL, &provider) ?: umfMemoryProviderDestroy(provider));
+    SHOW(umfPoolCreate(&pool_ops, under, NULL, 0, &pool) ?: umfPoolDestroy(pool));
+  }
+  MUST(umfMemoryProviderDestroy(under));
+}
+
 static void new_objects(void) {
   umf_memory_provider_ops_t provider_ops = *umfOsMemoryProviderOps();
   umf_memory_pool_ops_t pool_ops = *umfProxyPoolOps();
@@ -126,7 +144,7 @@ int main(int count, char **arguments) {
     show_logger(), show_disjoint("disjoint"), new_objects();
     return 0;
   }
-  new_objects(), defaults(), logger();
+  nameless(), new_objects(), defaults(), logger();
   FILE *file = fopen("umf.conf", "w");
   fputs("# A comment\r\numf.pool.default.x.both = file; # and another\r\n\r\numf.provider.default.x.file=1;\n"
         "umf.pool.default.disjoint.params.capacity=7;umf.pool.default.own.f=6;umf.logger.pid=1;", file);
