@@ -79,10 +79,6 @@ def outcomes(results: Path) -> dict[str, dict[str, str]]:
     return found
 
 
-def differing(results: Path) -> list[str]:
-    return [name for name, sides in outcomes(results).items() if sides.get("native") != sides.get("umpool")]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", type=Path, metavar="FILE")
@@ -98,9 +94,10 @@ def main() -> None:
     runs = [(file, side) for file in options.files for side in LAUNCHERS]
     with ThreadPoolExecutor(len(LAUNCHERS) * options.jobs) as threads:
         list(threads.map(lambda run: drain(*run, options, False), [run for run in runs for _ in range(options.jobs)]))
-    for name in differing(options.results):
-        for side in LAUNCHERS:
-            shutil.rmtree(options.results / side / name)
+    for name, sides in outcomes(options.results).items():
+        if len(set(sides.values())) > 1:
+            for side in sides:
+                shutil.rmtree(options.results / side / name)
     for run in runs:
         drain(*run, options, True)
     pairs = {name: (sides["native"], sides["umpool"]) for name, sides in outcomes(options.results).items()}
